@@ -1,0 +1,52 @@
+find_package(Python COMPONENTS Interpreter QUIET)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('nlohmann_json').submodule_search_locations[0])"
+  OUTPUT_VARIABLE json_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_path(SHARDLINE_JSON_INCLUDE nlohmann/json.hpp HINTS "${json_package}/include")
+if(NOT SHARDLINE_JSON_INCLUDE)
+  message(FATAL_ERROR "shardline needs nlohmann/json: `pip install nlohmann-json`, or install nlohmann-json3-dev.")
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "(cli/main|comm/nccl_group|backend/cuda_[a-z]+)\\.cpp$")
+add_library(shardline SHARED ${sources})
+add_library(shardline::shardline ALIAS shardline)
+target_compile_features(shardline PUBLIC cxx_std_20)
+target_include_directories(shardline PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Searched last, so that a torch that does ship Gloo's headers uses its own.
+set_source_files_properties(comm/gloo_group.cpp PROPERTIES
+  COMPILE_OPTIONS "-idirafter;${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_declarations")
+
+set_source_files_properties(cli/commands.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_DEFINITIONS
+  "SHARDLINE_VERSION=\"${PROJECT_VERSION}\";SHARDLINE_TORCH_VERSION=\"${SHARDLINE_TORCH_VERSION}\"")
+
+# What code inside the project needs in order to include the engine's own headers.
+add_library(shardline_internals INTERFACE)
+target_include_directories(shardline_internals INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(shardline_internals SYSTEM INTERFACE ${SHARDLINE_JSON_INCLUDE})
+
+# at::parallel_for is inline, and runs on one thread unless its caller is compiled with OpenMP. We
+# link no OpenMP runtime: torch has loaded its own.
+set_source_files_properties(backend/cpu_backend.cpp PROPERTIES COMPILE_OPTIONS -fopenmp)
+target_link_libraries(shardline PUBLIC shardline::torch
+  PRIVATE $<BUILD_INTERFACE:shardline_kernels> $<BUILD_INTERFACE:shardline_internals>)
+if(SHARDLINE_WITH_CUDA)
+  target_sources(shardline PRIVATE backend/cuda_backend.cpp comm/nccl_group.cpp)
+  target_link_libraries(shardline PRIVATE
+    $<BUILD_INTERFACE:shardline_cuda_kernels> $<BUILD_INTERFACE:shardline::cuda_libraries>)
+else()
+  target_sources(shardline PRIVATE backend/cuda_missing.cpp)
+endif()
+
+target_precompile_headers(shardline PRIVATE
+  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/csrc/autograd/function.h>
+  <torch/csrc/distributed/c10d/Store.hpp> <nlohmann/json.hpp> <filesystem> <condition_variable> <thread>)
+file(GLOB without_torch plan/*.cpp)
+set_source_files_properties(${without_torch} backend/cpu_backend.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+add_executable(shardline_command cli/main.cpp)
+target_link_libraries(shardline_command PRIVATE shardline shardline_internals)
+set_target_properties(shardline_command PROPERTIES OUTPUT_NAME shardline
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "engine/comm/backend.h"
+
+namespace shardline {
+
+std::shared_ptr<Backend> cpu_backend();
+
+/// Null in a build without CUDA.
+std::shared_ptr<Backend> cuda_backend();
+
+}  // namespace shardline

@@ -1,0 +1,112 @@
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/mm.h>
+#include <malloc.h>
+#include <sys/mman.h>
+
+#include <numeric>
+
+#include "engine/backend/backends.h"
+#include "engine/backend/cpu_gemm.h"
+#include "kernels/cpu/kernels.h"
+
+namespace shardline {
+namespace {
+
+/// Elements worth handing to another of LibTorch's threads.
+constexpr std::int64_t kGrain = 1 << 16;
+
+class CpuKernels final : public Kernels {
+ public:
+  using Kernels::Kernels;
+
+  [[nodiscard]] View allocate(DType dtype, std::int64_t count) const override {
+    constexpr std::size_t kHugePage = 2 << 20;
+    View view = Kernels::allocate(dtype, count);
+    // Every step streams through this memory, and huge pages spare it most misses in the TLB.
+    void* start = view.data;
+    auto room = static_cast<std::size_t>(view.bytes());
+    if (std::align(kHugePage, kHugePage, start, room) != nullptr) {
+      ::madvise(start, room / kHugePage * kHugePage, MADV_HUGEPAGE);
+    }
+    return view;
+  }
+
+ private:
+  void run_pack(const kernels::PackArgs& args) override {
+    const std::int64_t size = kernels::size_of(args.dtype);
+    at::parallel_for(0, args.padded, 4 * kGrain, [&](std::int64_t begin, std::int64_t end) {
+      const std::int64_t from = std::min(begin, args.count);
+      kernels::cpu::pack({args.dtype, static_cast<char*>(args.to) + begin * size,
+                          static_cast<const char*>(args.from) + from * size,
+                          std::min(end, args.count) - from, end - begin, args.add});
+    });
+  }
+
+  void run_accumulate(const kernels::AccumulateArgs& args, double* partials) override {
+    *partials = kernels::cpu::accumulate(args);
+  }
+
+  void run_total(const View& partials, const View& /*scratch*/, double* result) override {
+    *result = std::accumulate(partials.get<double>(), partials.get<double>() + partials.count, 0.0);
+  }
+
+  void run_decide(const kernels::DecideArgs& args) override { kernels::cpu::decide(args); }
+
+  void run_update(const kernels::UpdateArgs& args) override {
+    at::parallel_for(0, (args.count + kGrain - 1) / kGrain, 1, [&](std::int64_t begin, std::int64_t end) {
+      kernels::cpu::update(args, begin * kGrain, std::min(end * kGrain, args.count));
+    });
+  }
+
+  void run_weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
+                           bool add) override {
+    at::Tensor matrix = to.tensor().view({grad_output.size(1), input.size(1)});
+    if (gemm_is_emulated(input)) {
+      const at::Tensor product = at::mm(grad_output.to(c10::kFloat).t(), input.to(c10::kFloat));
+      add ? matrix.add_(product) : matrix.copy_(product);
+    } else if (add) {
+      matrix.addmm_(grad_output.t(), input);
+    } else {
+      at::mm_out(matrix, grad_output.t(), input);
+    }
+  }
+};
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] c10::DeviceType type() const override { return c10::kCPU; }
+  [[nodiscard]] std::vector<std::string> visible_devices() const override { return {}; }
+
+  std::unique_ptr<Streams> make_streams(Job& job) override {
+    return thread_streams([&job] { job.watchdog->poll(); });
+  }
+  std::unique_ptr<Kernels> make_kernels(Job& job) override {
+    return std::make_unique<CpuKernels>(job.device, job.rank);
+  }
+  std::unique_ptr<Group> make_group(Job& job, Kernels& /*kernels*/, const GroupOptions& options) override {
+    return host_group(job, options);
+  }
+  void trim_memory() override { ::malloc_trim(0); }
+};
+
+bool onednn_says(const char* question) {
+  const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
+  torch::jit::Stack stack;
+  if (op) op->callBoxed(&stack);
+  return op && stack.back().toBool();
+}
+
+}  // namespace
+
+bool gemm_is_emulated(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) return false;
+  static const bool bf16 = onednn_says("mkldnn::_is_mkldnn_bf16_supported");
+  static const bool fp16 = onednn_says("mkldnn::_is_mkldnn_fp16_supported");
+  return (tensor.scalar_type() == c10::kBFloat16 && !bf16) || (tensor.scalar_type() == c10::kHalf && !fp16);
+}
+
+std::shared_ptr<Backend> cpu_backend() { return std::make_shared<CpuBackend>(); }
+
+}  // namespace shardline

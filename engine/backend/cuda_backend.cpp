@@ -1,0 +1,97 @@
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include "engine/backend/backends.h"
+#include "engine/comm/nccl_group.h"
+#include "engine/plan/text.h"
+#include "kernels/cuda/kernels.h"
+
+namespace shardline {
+namespace {
+
+class CudaKernels final : public Kernels {
+ public:
+  using Kernels::Kernels;
+
+  [[nodiscard]] std::int64_t partials() const override { return kernels::cuda::kPartials; }
+
+  [[nodiscard]] View allocate_pinned(std::int64_t bytes) const override {
+    const c10::cuda::CUDAGuard on_device(device());  // pinning creates a context on the current one
+    return View::of(at::empty({bytes}, at::TensorOptions(c10::kByte).pinned_memory(true)));
+  }
+
+ private:
+  /// The current stream, with its device current for as long as the launch takes.
+  struct Launch {
+    explicit Launch(c10::Device device) : guard(device), stream(c10::cuda::getCurrentCUDAStream(device.index())) {}
+    c10::cuda::CUDAGuard guard;
+    cudaStream_t stream;
+  };
+
+  void run_pack(const kernels::PackArgs& args) override {
+    kernels::cuda::pack(args, Launch(device()).stream);
+  }
+  void run_accumulate(const kernels::AccumulateArgs& args, double* partials) override {
+    kernels::cuda::accumulate(args, partials, Launch(device()).stream);
+  }
+  void run_total(const View& partials, const View& scratch, double* result) override {
+    kernels::cuda::total(partials.get<double>(), partials.count, scratch.get<double>(), result,
+                         Launch(device()).stream);
+  }
+  void run_decide(const kernels::DecideArgs& args) override {
+    kernels::cuda::decide(args, Launch(device()).stream);
+  }
+  void run_update(const kernels::UpdateArgs& args) override {
+    kernels::cuda::update(args, Launch(device()).stream);
+  }
+
+  void run_weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
+                           bool add) override {
+    const c10::cuda::CUDAGuard on_device(device());
+    // Torch's handle is bound to the current stream, and follows its TF32 setting.
+    kernels::cuda::gemm(at::cuda::getCurrentCUDABlasHandle(), to.dtype,
+                        kernels::weight_gradient_layout(input.size(0), input.size(1), grad_output.size(1)),
+                        input.const_data_ptr(), grad_output.const_data_ptr(), to.data, add);
+  }
+};
+
+class CudaBackend final : public Backend {
+ public:
+  [[nodiscard]] c10::DeviceType type() const override { return c10::kCUDA; }
+
+  [[nodiscard]] std::vector<std::string> visible_devices() const override {
+    std::vector<std::string> uuids;
+    for (int index = 0; index < c10::cuda::device_count(); ++index) {
+      cudaDeviceProp properties{};
+      C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
+      std::string uuid = "GPU";  // as nvidia-smi writes it
+      for (int i = 0; i < 16; ++i) {
+        const bool dash = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+        uuid += text("{}{:02x}", dash ? "-" : "", static_cast<unsigned char>(properties.uuid.bytes[i]));
+      }
+      uuids.push_back(uuid);
+    }
+    return uuids;
+  }
+
+  std::unique_ptr<Streams> make_streams(Job& job) override { return device_streams(job.device); }
+  std::unique_ptr<Kernels> make_kernels(Job& job) override {
+    return std::make_unique<CudaKernels>(job.device, job.rank);
+  }
+  std::unique_ptr<Group> make_group(Job& job, Kernels& kernels, const GroupOptions& options) override {
+    return job.shares_devices ? staged_group(job, kernels, options) : nccl_group(job, kernels, options);
+  }
+
+  void trim_memory() override { c10::cuda::CUDACachingAllocator::emptyCache(); }
+  void push_range(const char* name) override { nvtxRangePushA(name); }
+  void pop_range() override { nvtxRangePop(); }
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> cuda_backend() { return std::make_shared<CudaBackend>(); }
+
+}  // namespace shardline

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "engine/comm/group.h"
+#include "engine/runtime/streams.h"
+
+namespace shardline {
+
+/// All that differs between kinds of device. The engine holds no other knowledge of them.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual c10::DeviceType type() const = 0;
+  /// The UUIDs of the devices that this process sees. Creates no context on any of them.
+  [[nodiscard]] virtual std::vector<std::string> visible_devices() const = 0;
+
+  virtual std::unique_ptr<Streams> make_streams(Job& job) = 0;
+  virtual std::unique_ptr<Kernels> make_kernels(Job& job) = 0;
+  virtual std::unique_ptr<Group> make_group(Job& job, Kernels& kernels, const GroupOptions& options) = 0;
+
+  /// Hands memory that wrapping freed back to the system.
+  virtual void trim_memory() {}
+  /// Ranges for the vendor's profiler.
+  virtual void push_range(const char* /*name*/) {}
+  virtual void pop_range() {}
+};
+
+}  // namespace shardline

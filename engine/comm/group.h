@@ -1,0 +1,44 @@
+// The three collectives that the engine needs, on whichever transport suits the job.
+#pragma once
+
+#include "engine/comm/job.h"
+#include "engine/runtime/kernels.h"
+
+namespace shardline {
+
+/// Each call runs on the comm lane, and all ranks make the same calls in the same order.
+class Group {
+ public:
+  virtual ~Group() = default;
+
+  /// Sums this rank's shard of every rank's `whole` into `sum`. That shard of `whole` may change.
+  virtual void reduce_scatter(const View& whole, const Sum& sum) = 0;
+  /// Fills the other ranks' shards of `whole` with theirs.
+  virtual void all_gather(const View& whole) = 0;
+  /// Overwrites `bytes` with rank 0's.
+  virtual void broadcast(const View& bytes) = 0;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual std::int64_t scratch_bytes() const = 0;
+};
+
+struct GroupOptions {
+  std::int64_t largest_bytes;  ///< Of any `whole` that is reduced.
+  double timeout;
+  bool reduce_in_fp32 = false;
+};
+
+// Making a group is collective.
+
+/// For host memory: shared memory where all ranks can map it, else Gloo. SHARDLINE_TRANSPORT=gloo
+/// forces Gloo.
+std::unique_ptr<Group> host_group(Job& job, const GroupOptions& options);
+std::unique_ptr<Group> gloo_group(Job& job, const GroupOptions& options);
+/// Null on all ranks unless all can map the memory.
+std::unique_ptr<Group> shared_memory_group(Job& job, const GroupOptions& options);
+
+/// Carries device memory through a host group, for ranks that share a GPU, which NCCL refuses.
+/// The host waits for every collective.
+std::unique_ptr<Group> staged_group(Job& job, Kernels& kernels, const GroupOptions& options);
+
+}  // namespace shardline

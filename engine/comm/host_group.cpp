@@ -1,0 +1,79 @@
+#include "engine/comm/group.h"
+#include "engine/plan/text.h"
+#include "engine/runtime/launcher.h"
+#include "kernels/cpu/kernels.h"
+
+namespace shardline {
+namespace {
+
+class LoneGroup final : public Group {
+ public:
+  void reduce_scatter(const View& whole, const Sum& sum) override {
+    *sum.partials.get<double>() =
+        kernels::cpu::accumulate(accumulate_args(sum.shard, sum.add, {.count = 1, .own = whole}));
+  }
+  void all_gather(const View& /*whole*/) override {}
+  void broadcast(const View& /*bytes*/) override {}
+  [[nodiscard]] std::string_view name() const override { return "none"; }
+  [[nodiscard]] std::int64_t scratch_bytes() const override { return 0; }
+};
+
+class StagedGroup final : public Group {
+ public:
+  StagedGroup(Job& job, Kernels& kernels, const GroupOptions& options)
+      : job_(job), kernels_(kernels), host_(host_group(job, options)),
+        name_(text("{} through the host", host_->name())) {}
+
+  void reduce_scatter(const View& whole, const Sum& sum) override {
+    const at::Tensor shard = sum.shard.tensor().cpu();
+    host_->reduce_scatter(View::of(whole.tensor().cpu()),
+                          {View::of(shard), sum.add, View::allocate(c10::kCPU, DType::f64, 1)});
+    sum.shard.tensor().copy_(shard);
+    kernels_.accumulate({sum.shard, true, sum.partials}, {});
+  }
+
+  void all_gather(const View& whole) override {
+    const View copy = View::allocate(c10::kCPU, whole.dtype, whole.count);
+    copy.shard(job_.rank, job_.size).tensor().copy_(whole.shard(job_.rank, job_.size).tensor());
+    host_->all_gather(copy);
+    whole.tensor().copy_(copy.tensor());
+  }
+
+  void broadcast(const View& bytes) override {
+    const at::Tensor copy = bytes.tensor().cpu();
+    host_->broadcast(View::of(copy));
+    bytes.tensor().copy_(copy);
+  }
+
+  [[nodiscard]] std::string_view name() const override { return name_; }
+  [[nodiscard]] std::int64_t scratch_bytes() const override { return 0; }  // none on the device
+
+ private:
+  Job& job_;
+  Kernels& kernels_;
+  std::unique_ptr<Group> host_;
+  std::string name_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> host_group(Job& job, const GroupOptions& options) {
+  const std::string transport = process_variable("SHARDLINE_TRANSPORT").value_or("auto");
+  const auto asked = job.watchdog->exchange("start-up", transport, options.timeout);
+  for (const std::string& name : asked) {
+    if (name != "auto" && name != "gloo") {
+      throw std::invalid_argument(text("SHARDLINE_TRANSPORT must be auto or gloo, not '{}'", name));
+    }
+  }
+  if (job.size == 1) return std::make_unique<LoneGroup>();
+  if (job.one_machine && std::ranges::find(asked, "gloo") == asked.end()) {
+    if (auto group = shared_memory_group(job, options)) return group;
+  }
+  return gloo_group(job, options);
+}
+
+std::unique_ptr<Group> staged_group(Job& job, Kernels& kernels, const GroupOptions& options) {
+  return std::make_unique<StagedGroup>(job, kernels, options);
+}
+
+}  // namespace shardline

@@ -1,0 +1,52 @@
+// TCP connections that carry whole messages and never block.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "engine/runtime/descriptor.h"
+
+namespace shardline {
+
+/// Listens on `port`, or on a free one for zero. Throws std::system_error.
+Descriptor listen_on(int port, bool loopback_only);
+int port_of(const Descriptor& socket);
+
+/// One attempt of at most a second for each address of `host`. On failure, sets `why`.
+Descriptor try_connect(const std::string& host, int port, std::string& why);
+
+class Link {
+ public:
+  /// A host that acknowledges nothing for this long counts as lost.
+  static constexpr int kLostAfterSeconds = 7;
+  static constexpr std::size_t kLargestMessage = std::size_t{1} << 30;
+
+  explicit Link(Descriptor socket);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link();
+
+  [[nodiscard]] int fd() const { return socket_.get(); }
+  [[nodiscard]] std::string local_address() const;
+  [[nodiscard]] std::string peer_address() const;
+
+  /// Queues `message`, and writes as much as the socket takes.
+  void send(const std::string& message);
+  void flush();
+  [[nodiscard]] bool has_unsent() const { return sent_ < out_.size(); }
+  /// Tells the peer that nothing follows.
+  void finish();
+
+  /// Reads what has arrived. False once the peer is gone; earlier messages can still be taken.
+  bool fill();
+  /// Throws std::length_error for a message over `limit`.
+  std::optional<std::string> take(std::size_t limit = kLargestMessage);
+
+ private:
+  Descriptor socket_;
+  std::string in_;
+  std::string out_;
+  std::size_t sent_ = 0;
+};
+
+}  // namespace shardline

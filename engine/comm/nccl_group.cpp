@@ -1,0 +1,182 @@
+// A communicator of the engine's own, on the NCCL library that torch loads. It does not go through
+// c10d's ProcessGroupNCCL: torch 2.16 no longer ships that class's header, and its watchdog ends
+// the process by default, where we want to throw.
+#include "engine/comm/nccl_group.h"
+
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <nccl.h>
+
+#include <c10/core/Event.h>
+
+#include "engine/plan/text.h"
+#include "engine/runtime/streams.h"
+
+namespace shardline {
+namespace {
+
+ncclDataType_t nccl_type(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return ncclFloat32;
+    case DType::f64: return ncclFloat64;
+    case DType::bf16: return ncclBfloat16;
+    case DType::f16: return ncclFloat16;
+    default: return ncclUint8;
+  }
+}
+
+/// NCCL may be aborted only while no thread is inside it. So the communicator is non-blocking,
+/// and every call into it holds the mutex.
+class NcclGroup final : public Group {
+ public:
+  NcclGroup(Job& job, Kernels& kernels, const GroupOptions& options) : job_(job), kernels_(kernels) {
+    if (options.reduce_in_fp32) received_ = kernels.allocate(DType::byte, options.largest_bytes);
+    ncclUniqueId id{};
+    job.together("start-up", options.timeout, [&] {
+      const ncclResult_t result = job.rank == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
+      TORCH_CHECK(result == ncclSuccess, "NCCL did not start: ", ncclGetErrorString(result));
+    });
+    job.watchdog->exchange("start-up", std::string(id.internal, sizeof id.internal), options.timeout)
+        .front()
+        .copy(id.internal, sizeof id.internal);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    const c10::cuda::CUDAGuard on_device(job.device);
+    watcher_ = job.watchdog->on_tick([this] { watch(); });
+    call([&] { return ncclCommInitRankConfig(&comm_, job.size, id, job.rank, &config); });
+  }
+
+  ~NcclGroup() override {
+    watcher_ = nullptr;
+    if (comm_ == nullptr) return;
+    // Finalising flushes what the network still holds for the peers. It must not wait for ever.
+    ncclResult_t state = job_.watchdog->failed() ? ncclInternalError : ncclCommFinalize(comm_);
+    for (const double deadline = seconds_now() + 5; state == ncclInProgress && seconds_now() < deadline;) {
+      std::this_thread::yield();
+      ncclCommGetAsyncError(comm_, &state);
+    }
+    (state == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm_);
+  }
+
+  void reduce_scatter(const View& whole, const Sum& sum) override {
+    const View own = whole.shard(job_.rank, job_.size);
+    const ncclDataType_t type = nccl_type(whole.dtype);
+    if (!received_.defined() || whole.dtype == sum.shard.dtype) {
+      launch([&](cudaStream_t stream) {
+        return ncclReduceScatter(whole.data, own.data, own.count, type, ncclSum, comm_, stream);
+      });
+      return kernels_.accumulate(sum, {.count = 1, .own = own});
+    }
+    const View received = received_.part(0, whole.bytes()).as(whole.dtype);
+    launch([&](cudaStream_t stream) {
+      ncclGroupStart();
+      for (int peer = 0; peer < job_.size; ++peer) {
+        if (peer == job_.rank) continue;
+        ncclSend(whole.shard(peer, job_.size).data, own.count, type, peer, comm_, stream);
+        ncclRecv(received.shard(peer, job_.size).data, own.count, type, peer, comm_, stream);
+      }
+      return ncclGroupEnd();  // also returns the first error of the calls above
+    });
+    kernels_.accumulate(sum, {job_.size, job_.rank, own, received, own.count});
+  }
+
+  void all_gather(const View& whole) override {
+    const View own = whole.shard(job_.rank, job_.size);
+    launch([&](cudaStream_t stream) {
+      return ncclAllGather(own.data, whole.data, own.bytes(), ncclUint8, comm_, stream);
+    });
+  }
+
+  void broadcast(const View& bytes) override {
+    launch([&](cudaStream_t stream) {
+      return ncclBroadcast(bytes.data, bytes.data, bytes.bytes(), ncclUint8, 0, comm_, stream);
+    });
+  }
+
+  [[nodiscard]] std::string_view name() const override { return "NCCL"; }
+  [[nodiscard]] std::int64_t scratch_bytes() const override { return received_.held_bytes(); }
+
+ private:
+  /// Returns once NCCL has put the call's kernels on their stream, not once they have run.
+  void call(c10::function_ref<ncclResult_t()> start) {
+    std::unique_lock lock(mutex_);
+    job_.watchdog->check();  // after a fault there is no communicator
+    ncclResult_t state = start();
+    for (double polled = seconds_now(); state == ncclInProgress;) {
+      lock.unlock();
+      std::this_thread::yield();
+      if (seconds_now() - polled > 0.05) {
+        polled = seconds_now();
+        job_.watchdog->poll();
+      }
+      lock.lock();
+      job_.watchdog->check();
+      ncclCommGetAsyncError(comm_, &state);
+    }
+    if (state == ncclSuccess) return;
+    const std::string symptom = describe(state);
+    lock.unlock();
+    job_.watchdog->blame(symptom);
+  }
+
+  void launch(c10::function_ref<ncclResult_t(cudaStream_t)> start) {
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(job_.device.index());
+    call([&] { return start(stream); });
+    const std::scoped_lock lock(mutex_);
+    latest_->record(stream);
+    launched_since_ = true;
+  }
+
+  [[nodiscard]] std::string describe(ncclResult_t state) const {
+    return text("NCCL reports {} ({}). NCCL_DEBUG=WARN tells more.", ncclGetErrorString(state),
+                ncclGetLastError(comm_));
+  }
+
+  /// The host may be waiting where we cannot see it, as in `loss.item()`, for a kernel that spins
+  /// on a dead peer. Only an abort ends that kernel.
+  void watch() noexcept {
+    std::unique_lock lock(mutex_);
+    if (comm_ == nullptr) return;
+    try {
+      c10::cuda::set_device(job_.device.index());
+      if (job_.watchdog->failed()) {
+        ncclCommAbort(std::exchange(comm_, nullptr));
+        return;
+      }
+      ncclResult_t state = ncclSuccess;
+      ncclCommGetAsyncError(comm_, &state);
+      // A dead peer shows here first, so the hub gets three seconds to name it.
+      if ((state != ncclSuccess && state != ncclInProgress) && ++broken_ticks_ > 30) {
+        job_.watchdog->fail_without_waiting("could not communicate: " + describe(state));
+      }
+      if (!watched_->query()) {
+        job_.watchdog->still_waiting();
+      } else {
+        job_.watchdog->stopped_waiting();
+        if (std::exchange(launched_since_, false)) std::swap(watched_, latest_);
+      }
+    } catch (const c10::Error& error) {
+      job_.watchdog->fail_without_waiting(text("lost its GPU: {}", error.what_without_backtrace()));
+      if (++broken_ticks_ > 1) ncclCommAbort(std::exchange(comm_, nullptr));
+    }
+  }
+
+  Job& job_;
+  Kernels& kernels_;
+  View received_;
+  std::mutex mutex_;
+  ncclComm_t comm_ = nullptr;
+  std::unique_ptr<c10::Event> latest_ = std::make_unique<c10::Event>(c10::kCUDA);
+  std::unique_ptr<c10::Event> watched_ = std::make_unique<c10::Event>(c10::kCUDA);
+  bool launched_since_ = false;
+  int broken_ticks_ = 0;
+  std::shared_ptr<void> watcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> nccl_group(Job& job, Kernels& kernels, const GroupOptions& options) {
+  return std::make_unique<NcclGroup>(job, kernels, options);
+}
+
+}  // namespace shardline

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "engine/comm/group.h"
+
+namespace shardline {
+
+std::unique_ptr<Group> nccl_group(Job& job, Kernels& kernels, const GroupOptions& options);
+
+}  // namespace shardline

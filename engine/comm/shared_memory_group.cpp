@@ -1,0 +1,152 @@
+// Collectives between the CPU ranks of one host, through an anonymous file that the kernel frees
+// when the last of them ends, however it ends.
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include <climits>
+#include <filesystem>
+
+#include "engine/comm/group.h"
+#include "engine/plan/text.h"
+#include "kernels/cpu/kernels.h"
+
+namespace shardline {
+namespace {
+
+constexpr std::int64_t kLine = 64;
+/// What a rank writes in one round. Larger rounds fall out of the cache before they are read.
+constexpr std::int64_t kLargestRound = 4 << 20;
+
+/// The file holds a counter for each rank, then two outboxes for each rank. A round fills one
+/// outbox, meets the others, and reads theirs. Rounds alternate between the two, so a rank that
+/// fills one again has met, one round later, everyone who read it.
+struct Layout {
+  std::int64_t ranks;
+  std::int64_t piece;  ///< The part of an outbox that is for one peer.
+
+  [[nodiscard]] std::int64_t outbox() const { return piece * ranks; }
+  [[nodiscard]] std::int64_t bytes() const { return ranks * (kLine + 2 * outbox()); }
+};
+
+class SharedMemoryGroup final : public Group {
+ public:
+  SharedMemoryGroup(Job& job, Layout layout, std::shared_ptr<std::byte> memory)
+      : job_(job), layout_(layout), memory_(std::move(memory)) {}
+
+  void reduce_scatter(const View& whole, const Sum& sum) override {
+    const std::int64_t size = kernels::size_of(whole.dtype);
+    double squares = 0;
+    for (std::int64_t at = 0; at < sum.shard.count; at += layout_.piece / size) {
+      const std::int64_t count = std::min(layout_.piece / size, sum.shard.count - at);
+      const auto piece = [&](int rank) { return whole.data + (rank * sum.shard.count + at) * size; };
+      for_peers([&](int peer) {
+        std::memcpy(outbox(job_.rank) + peer * layout_.piece, piece(peer), count * size);
+      });
+      const std::byte* inbox = outbox(0) + job_.rank * layout_.piece;
+      meet();
+      squares += kernels::cpu::accumulate({whole.dtype, sum.shard.part(at, count).data, count, sum.add,
+                                           job_.size, job_.rank, piece(job_.rank), inbox,
+                                           layout_.outbox() / size});
+    }
+    *sum.partials.get<double>() = squares;
+  }
+
+  void all_gather(const View& whole) override {
+    const std::int64_t shard = whole.bytes() / job_.size;
+    for (std::int64_t at = 0; at < shard; at += layout_.piece) {
+      const std::int64_t bytes = std::min(layout_.piece, shard - at);
+      // This is the piece that a reduce leaves unused.
+      const auto slot = [&, first = outbox(0)](int rank) { return first + rank * (layout_.outbox() + layout_.piece); };
+      std::memcpy(slot(job_.rank), whole.data + job_.rank * shard + at, bytes);
+      meet();
+      for_peers([&](int peer) { std::memcpy(whole.data + peer * shard + at, slot(peer), bytes); });
+    }
+  }
+
+  void broadcast(const View& bytes) override {
+    for (std::int64_t at = 0; at < bytes.bytes(); at += layout_.outbox()) {
+      const std::int64_t count = std::min(layout_.outbox(), bytes.bytes() - at);
+      std::byte* box = outbox(0);
+      if (job_.rank == 0) std::memcpy(box, bytes.data + at, count);
+      meet();
+      if (job_.rank != 0) std::memcpy(bytes.data + at, box, count);
+    }
+  }
+
+  [[nodiscard]] std::string_view name() const override { return "shared memory"; }
+  [[nodiscard]] std::int64_t scratch_bytes() const override { return layout_.bytes() / job_.size; }
+
+ private:
+  template <class Visit>
+  void for_peers(const Visit& visit) const {
+    for (int n = 1; n < job_.size; ++n) visit((job_.rank + n) % job_.size);
+  }
+
+  [[nodiscard]] std::uint32_t& counter(int rank) const {
+    return *reinterpret_cast<std::uint32_t*>(memory_.get() + rank * kLine);
+  }
+
+  [[nodiscard]] std::byte* outbox(int rank) const {
+    return memory_.get() + job_.size * kLine + (round_ % 2 * job_.size + rank) * layout_.outbox();
+  }
+
+  void meet() {
+    const std::uint32_t before = round_++;
+    std::atomic_ref(counter(job_.rank)).store(round_, std::memory_order_release);
+    ::syscall(SYS_futex, &counter(job_.rank), FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    // Sleeping, not spinning: the core is wanted for compute.
+    for_peers([&](int peer) {
+      while (std::atomic_ref(counter(peer)).load(std::memory_order_acquire) == before) {
+        job_.watchdog->check();
+        const timespec patience{0, 50'000'000};
+        ::syscall(SYS_futex, &counter(peer), FUTEX_WAIT, before, &patience, nullptr, 0);
+      }
+    });
+  }
+
+  Job& job_;
+  Layout layout_;
+  std::shared_ptr<std::byte> memory_;
+  std::uint32_t round_ = 0;
+};
+
+std::shared_ptr<std::byte> map(const Descriptor& file, std::int64_t bytes) {
+  void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (memory == MAP_FAILED) return nullptr;
+  return {static_cast<std::byte*>(memory), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+}
+
+}  // namespace
+
+std::unique_ptr<Group> shared_memory_group(Job& job, const GroupOptions& options) {
+  const std::int64_t round = std::min(options.largest_bytes / 2, kLargestRound);
+  const Layout layout{job.size, std::max<std::int64_t>(round / job.size / kLine, 16) * kLine};
+  Descriptor file;
+  std::vector<std::string> offer;  // the file's path, and its name
+  if (job.rank == 0) {
+    const std::string name = "shardline-" + random_token();
+    file = Descriptor(::memfd_create(name.c_str(), MFD_CLOEXEC));
+    // Reserving the pages now turns a shortage into a fallback, instead of a bus error later.
+    if (file && ::fallocate(file.get(), 0, 0, layout.bytes()) == 0) {
+      offer = {text("/proc/{}/fd/{}", ::getpid(), file.get()), name};
+    }
+  }
+  offer = job.watchdog->exchange("start-up", offer, options.timeout).front();
+  if (offer.empty()) return nullptr;
+  if (job.rank != 0) {
+    // In another process namespace the same path is some other process's file.
+    std::error_code error;
+    if (std::filesystem::read_symlink(offer[0], error).string().find(offer[1]) != std::string::npos) {
+      file = Descriptor(::open(offer[0].c_str(), O_RDWR | O_CLOEXEC));
+    }
+  }
+  auto memory = file ? map(file, layout.bytes()) : nullptr;
+  const auto mapped = job.watchdog->exchange("start-up", memory ? 1 : 0, options.timeout);
+  if (std::ranges::find(mapped, 0) != mapped.end()) return nullptr;
+  return std::make_unique<SharedMemoryGroup>(job, layout, std::move(memory));
+}
+
+}  // namespace shardline

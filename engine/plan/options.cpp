@@ -1,0 +1,78 @@
+#include "engine/plan/options.h"
+
+#include <array>
+#include <stdexcept>
+
+#include "engine/plan/text.h"
+
+namespace shardline {
+namespace {
+
+using Names = std::array<std::string_view, 3>;
+constexpr Names kPrecisions{"fp32", "bf16", "fp16"};
+constexpr Names kOverlaps{"none", "backward", "full"};
+
+template <class Enum>
+Enum parse(std::string_view option, const Names& names, std::string_view name) {
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names[i] == name) return static_cast<Enum>(i);
+  }
+  throw std::invalid_argument(
+      text("{} must be {}, {} or {}, not '{}'", option, names[0], names[1], names[2], name));
+}
+
+}  // namespace
+
+Precision parse_precision(std::string_view name) {
+  return parse<Precision>("precision", kPrecisions, name);
+}
+Overlap parse_overlap(std::string_view name) { return parse<Overlap>("overlap", kOverlaps, name); }
+
+std::string_view name_of(Precision precision) {
+  return kPrecisions.at(static_cast<std::size_t>(precision));
+}
+std::string_view name_of(Overlap overlap) {
+  return kOverlaps.at(static_cast<std::size_t>(overlap));
+}
+
+void validate_max_grad_norm(std::optional<double> norm) {
+  if (norm && !(*norm > 0)) {
+    throw std::invalid_argument(
+        text("max_grad_norm must be positive, not {}; leave it unset for no clipping", *norm));
+  }
+}
+
+void validate_timeout(double seconds) {
+  if (!(seconds > 0)) {
+    throw std::invalid_argument(text("timeout must be a positive number of seconds, not {}", seconds));
+  }
+}
+
+void validate(const Options& options) {
+  if (options.stage != 1 && options.stage != 2) {
+    throw std::invalid_argument(text("stage must be 1 or 2, not {}", options.stage));
+  }
+  if (options.bucket_bytes < 0) {
+    throw std::invalid_argument(text("bucket_bytes must be positive, or 0 to choose it from the model, not {}",
+                                     options.bucket_bytes));
+  }
+  validate_max_grad_norm(options.max_grad_norm);
+  validate_timeout(options.timeout);
+}
+
+std::vector<std::string> describe(const Options& options) {
+  return {text("stage={}", options.stage),
+          text("precision={}", name_of(options.precision)),
+          options.max_grad_norm ? text("max_grad_norm={}", *options.max_grad_norm) : "no max_grad_norm",
+          text("bucket_bytes={}", options.bucket_bytes),
+          text("overlap={}", name_of(options.overlap)),
+          text("ignore=[{}]", joined(options.ignore)),
+          text("reduce_in_fp32={}", options.reduce_in_fp32)};
+}
+
+DType dtype_of(Precision precision) {
+  if (precision == Precision::fp32) return DType::f32;
+  return precision == Precision::bf16 ? DType::bf16 : DType::f16;
+}
+
+}  // namespace shardline

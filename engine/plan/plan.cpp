@@ -1,0 +1,111 @@
+#include "engine/plan/plan.h"
+
+#include <algorithm>
+#include <map>
+
+namespace shardline {
+namespace {
+
+using kernels::kPack;
+using kernels::size_of;
+
+std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+/// A 32nd of the model keeps the pool near a tenth of it. Below the floor, latency outweighs
+/// bytes; above the ceiling, links are already saturated.
+std::int64_t default_bucket_bytes(std::span<const TensorSpec> tensors) {
+  std::int64_t bytes = 0;
+  for (const TensorSpec& tensor : tensors) bytes += tensor.count * size_of(tensor.dtype);
+  return std::clamp<std::int64_t>(bytes / 32, 1 << 20, 128 << 20);
+}
+
+/// GEMMs want their operands on a cache line; a small tensor is not worth that much padding.
+std::int64_t alignment_for(std::int64_t count) { return count >= 16384 ? 64 : kPack; }
+
+}  // namespace
+
+Plan::Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes)
+    : ranks_(ranks),
+      bucket_bytes_(bucket_bytes > 0 ? bucket_bytes : default_bucket_bytes(tensors)),
+      slices_of_(tensors.size()) {
+  const std::int64_t unit = kPack * ranks;
+  // Frozen tensors get buckets of their own, which then cost no state and no traffic.
+  std::map<std::pair<DType, bool>, int> filling;
+  for (int p = 0; p < static_cast<int>(tensors.size()); ++p) {
+    const auto [count, dtype, frozen] = tensors[p];
+    if (count == 0) continue;
+    const std::int64_t target = std::max(unit, bucket_bytes_ / size_of(dtype));
+    if (count > target + target / 2) {
+      const std::int64_t pieces = (count + target - 1) / target;
+      const std::int64_t piece = round_up((count + pieces - 1) / pieces, unit);
+      for (std::int64_t begin = 0; begin < count; begin += piece) {
+        append(start_bucket(dtype, begin == 0), p, begin, std::min(piece, count - begin));
+      }
+      filling.erase({dtype, frozen});
+      continue;
+    }
+    // A tensor joins the open bucket if that brings the bucket nearer to its target. The first
+    // bucket is small: backward fills it last, so nothing is left to hide its reduce behind.
+    auto open = filling.find({dtype, frozen});
+    if (open != filling.end()) {
+      const std::int64_t size = buckets_[open->second].size;
+      const std::int64_t aim = open->second == 0 ? target / 4 : target;
+      if (size + count / 2 >= aim || size + count > aim + aim / 2) open = filling.end();
+    }
+    if (open == filling.end()) {
+      open = filling.insert_or_assign({dtype, frozen}, start_bucket(dtype, true)).first;
+    }
+    append(open->second, p, 0, count);
+  }
+  for (int b = 0; b < bucket_count(); ++b) {
+    pad(b, unit);
+    Block& block = blocks_[buckets_[b].block];
+    buckets_[b].offset = block.size;
+    block.size += buckets_[b].size;
+  }
+}
+
+int Plan::start_bucket(DType dtype, bool new_block) {
+  if (new_block) blocks_.push_back({dtype});
+  buckets_.push_back({.dtype = dtype, .block = static_cast<int>(blocks_.size()) - 1, .offset = 0});
+  return bucket_count() - 1;
+}
+
+void Plan::append(int bucket, int parameter, std::int64_t begin, std::int64_t count) {
+  pad(bucket, alignment_for(count));
+  Bucket& b = buckets_[bucket];
+  slices_of_[parameter].push_back({bucket, static_cast<int>(b.slices.size())});
+  b.slices.push_back({parameter, begin, count, b.size, count});
+  b.size += count;
+}
+
+void Plan::pad(int bucket, std::int64_t multiple) {
+  Bucket& b = buckets_[bucket];
+  b.size = round_up(b.size, multiple);
+  if (!b.slices.empty()) b.slices.back().padded = b.size - b.slices.back().offset;
+}
+
+std::int64_t Plan::largest_bucket_bytes() const {
+  std::int64_t largest = 0;
+  for (const Bucket& bucket : buckets_) largest = std::max(largest, bucket.bytes());
+  return largest;
+}
+
+std::vector<Slice> Plan::owned(int bucket, int rank) const {
+  const std::int64_t low = shard_size(bucket) * rank;
+  const std::int64_t high = low + shard_size(bucket);
+  std::vector<Slice> owned;
+  for (const Slice& slice : buckets_[bucket].slices) {
+    const std::int64_t from = std::max(low, slice.offset);
+    const std::int64_t to = std::min(high, slice.offset + slice.padded);
+    if (from >= to) continue;
+    const std::int64_t skipped = std::min(from - slice.offset, slice.count);
+    owned.push_back({slice.parameter, slice.begin + skipped,
+                     std::min(slice.count - skipped, to - from), from - low, to - from});
+  }
+  return owned;
+}
+
+}  // namespace shardline

@@ -1,0 +1,96 @@
+// Who owns which element. Plain data: no tensors.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/plan/options.h"
+#include "shardline/memory.h"
+
+namespace shardline {
+
+struct TensorSpec {
+  std::int64_t count;
+  DType dtype;
+  bool frozen = false;
+};
+
+/// A run of one parameter's elements, in a bucket or in a shard.
+struct Slice {
+  int parameter;
+  std::int64_t begin;  ///< In the parameter.
+  std::int64_t count;
+  std::int64_t offset;  ///< In the bucket or shard.
+  std::int64_t padded;  ///< `count` with the padding that follows it.
+};
+
+/// The unit of communication. Every rank owns an equal shard of every bucket.
+struct Bucket {
+  DType dtype;
+  int block;
+  std::int64_t offset;  ///< In the block.
+  std::int64_t size = 0;
+  std::vector<Slice> slices{};
+
+  [[nodiscard]] std::int64_t bytes() const { return size * kernels::size_of(dtype); }
+};
+
+/// One allocation: a bucket of whole parameters, or all buckets of one large parameter.
+struct Block {
+  DType dtype;
+  std::int64_t size = 0;
+};
+
+struct SliceIndex {
+  int bucket;
+  int slice;
+};
+
+/// Whole gradient buckets that stage 2 keeps: one filling, one in flight, and one to spare.
+constexpr int kPoolBuckets = 3;
+
+class Plan {
+ public:
+  /// Buckets follow the order of `tensors`. A `bucket_bytes` of zero chooses a size.
+  Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes);
+
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] std::int64_t bucket_bytes() const { return bucket_bytes_; }
+  [[nodiscard]] std::int64_t largest_bucket_bytes() const;
+  [[nodiscard]] int bucket_count() const { return static_cast<int>(buckets_.size()); }
+  [[nodiscard]] const Bucket& bucket(int index) const { return buckets_[index]; }
+  [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
+  [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
+  [[nodiscard]] std::int64_t shard_size(int bucket) const { return buckets_[bucket].size / ranks_; }
+
+  /// In ascending order; none for an empty parameter.
+  [[nodiscard]] const std::vector<SliceIndex>& slices_of(int parameter) const {
+    return slices_of_[parameter];
+  }
+  [[nodiscard]] const Slice& slice(SliceIndex at) const {
+    return buckets_[at.bucket].slices[at.slice];
+  }
+
+  /// The slices that tile `rank`'s shard of `bucket`. One that is all padding has a count of zero.
+  [[nodiscard]] std::vector<Slice> owned(int bucket, int rank) const;
+
+ private:
+  int start_bucket(DType dtype, bool new_block);
+  void append(int bucket, int parameter, std::int64_t begin, std::int64_t count);
+  void pad(int bucket, std::int64_t multiple);
+
+  int ranks_;
+  std::int64_t bucket_bytes_;
+  std::vector<Bucket> buckets_;
+  std::vector<Block> blocks_;
+  std::vector<std::vector<SliceIndex>> slices_of_;
+};
+
+/// What a rank holds under Adam with every bucket live. Stage 0 is unsharded training.
+Memory estimate(const Plan& plan, int stage);
+
+/// What a rank sends in a step of one backward.
+std::int64_t traffic_bytes(const Plan& plan);
+
+}  // namespace shardline

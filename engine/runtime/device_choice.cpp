@@ -1,0 +1,46 @@
+#include "engine/runtime/device_choice.h"
+
+#include <stdexcept>
+
+#include "engine/plan/text.h"
+
+namespace shardline {
+namespace {
+
+std::string listing(const std::vector<std::string>& visible) {
+  if (visible.empty()) return "This process sees no GPU; devices=\"cpu\" trains without one";
+  std::vector<std::string> rows;
+  for (std::size_t i = 0; i < visible.size(); ++i) rows.push_back(text("{} ({})", i, visible[i]));
+  return text("This process sees {}. Indices count within CUDA_VISIBLE_DEVICES, from 0", joined(rows));
+}
+
+int resolve(std::string entry, const std::string& list, const std::vector<std::string>& visible) {
+  if (entry.starts_with("cuda:")) entry.erase(0, 5);
+  std::vector<int> matches;
+  for (int i = 0; i < static_cast<int>(visible.size()); ++i) {
+    const bool by_uuid = entry.starts_with("GPU-") && visible[i].starts_with(entry);
+    if (by_uuid || entry == std::to_string(i)) matches.push_back(i);
+  }
+  if (matches.size() == 1) return matches.front();
+  throw std::invalid_argument(text("the device list '{}' names '{}', which {}. {}", list, entry,
+                                   matches.empty() ? "does not exist" : "fits several GPUs",
+                                   listing(visible)));
+}
+
+}  // namespace
+
+int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank) {
+  if (list.empty() || list == "cuda") {
+    if (visible.empty()) throw std::invalid_argument("a GPU was asked for. " + listing(visible));
+    return local_rank % static_cast<int>(visible.size());
+  }
+  std::vector<std::string> entries = split_at(list, ',');
+  if (entries.size() > 1 && entries.back().empty()) entries.pop_back();
+  // Every entry is checked, so that all ranks refuse a wrong list alike.
+  std::vector<int> indices;
+  indices.reserve(entries.size());
+  for (const std::string& entry : entries) indices.push_back(resolve(entry, list, visible));
+  return indices[local_rank % indices.size()];
+}
+
+}  // namespace shardline

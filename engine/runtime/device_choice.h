@@ -1,0 +1,14 @@
+// Which GPU a rank takes. Plain data, so that it is tested without one.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace shardline {
+
+/// The index in `visible` (UUIDs, in the order of the visibility mask) that `local_rank` takes from
+/// `list`, or from all of them if `list` is empty. Ranks wrap around, which serves one GPU per task;
+/// the rendezvous then refuses two on one GPU. Throws std::invalid_argument, listing what exists.
+int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank);
+
+}  // namespace shardline

@@ -1,0 +1,75 @@
+// shardline's one hook in LibTorch's dispatcher. It sees an operator before its kernel if an
+// operand is watched, or if the calling thread is inside an Intercept.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include "engine/runtime/view.h"
+
+namespace shardline {
+
+/// Told of each use of a tensor's memory. Views and aliases share their base's watcher.
+class Watcher {
+ public:
+  virtual ~Watcher() = default;
+  /// May throw. Returns false to skip the kernel of an in-place operator.
+  virtual bool before_use(const c10::OperatorHandle& op) = 0;
+};
+
+/// A storage of its own on the memory of `view`, so that saving one parameter does not save its
+/// whole bucket.
+c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher);
+
+/// Whether operators on `tensor` reach the hook from any thread.
+void set_watched(const at::Tensor& tensor, bool watched);
+
+/// Sees the operators of an Intercept.
+class Inspector {
+ public:
+  virtual ~Inspector() = default;
+  /// Must call `run`, or throw. `run` consumes the arguments.
+  virtual void inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                       c10::function_ref<void()> run) = 0;
+};
+
+/// An engine's backward() in progress, for another engine whose parameters are in the same graph.
+struct BackwardCall {
+  BackwardOptions options;
+  bool loss_scaled = false;
+};
+
+/// What the engine's calls leave for the code under them. LibTorch carries it to autograd's threads.
+struct CallContext final : c10::DebugInfoBase {
+  Inspector* inspector = nullptr;
+  std::optional<BackwardCall> backward;
+
+  /// Null outside of the engine's calls.
+  static const CallContext* current();
+};
+
+/// While alive, adds `inspector` and `backward` to the thread's context where given, and if
+/// `every_operator` is set sends all of the thread's operators through the hook.
+class Intercept {
+ public:
+  Intercept(bool every_operator, Inspector* inspector, std::optional<BackwardCall> backward = {});
+
+ private:
+  c10::DebugInfoGuard context_;
+  std::optional<c10::impl::IncludeDispatchKeyGuard> key_;
+};
+
+/// Calls `visit` on each defined tensor in an operator's argument.
+template <class Visit>
+void for_each_tensor(const c10::IValue& argument, const Visit& visit) {
+  const auto one = [&](const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  };
+  one(argument);
+  if (argument.isList()) {
+    for (const c10::IValue& element : argument.toListRef()) one(element);
+  }
+}
+
+}  // namespace shardline

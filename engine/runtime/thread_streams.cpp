@@ -1,0 +1,158 @@
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "engine/runtime/streams.h"
+
+namespace shardline {
+namespace {
+
+/// Runs work in order. A ticket is the number of jobs submitted up to some point.
+class Worker {
+ public:
+  explicit Worker(std::function<void()> poll) : poll_(std::move(poll)) {}
+
+  std::uint64_t submit(std::function<void()> work) {
+    const std::scoped_lock lock(mutex_);
+    queue_.push_back(std::move(work));
+    arrived_.notify_one();
+    return ++submitted_;
+  }
+
+  std::uint64_t ticket() {
+    const std::scoped_lock lock(mutex_);
+    return submitted_;
+  }
+
+  bool reached(std::uint64_t ticket) {
+    const std::scoped_lock lock(mutex_);
+    return completed_ >= ticket;
+  }
+
+  void wait(std::uint64_t ticket) {
+    std::unique_lock lock(mutex_);
+    while (!finished_.wait_for(lock, std::chrono::milliseconds(50), [&] { return completed_ >= ticket; })) {
+      lock.unlock();
+      poll_();
+      lock.lock();
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  /// Ends, since every job ends once the watchdog has reported a fault.
+  void drain() {
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, [&] { return completed_ == submitted_; });
+  }
+
+  void run() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      arrived_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+      if (queue_.empty()) return;
+      std::function<void()> work = std::move(queue_.front());
+      queue_.pop_front();
+      std::exception_ptr error = error_;
+      lock.unlock();
+      try {
+        if (!error) work();
+      } catch (...) {
+        error = std::current_exception();
+      }
+      work = nullptr;
+      lock.lock();
+      error_ = error;
+      ++completed_;
+      finished_.notify_all();
+    }
+  }
+
+  void stop() {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    arrived_.notify_one();
+  }
+
+ private:
+  std::function<void()> poll_;
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::condition_variable finished_;
+  std::deque<std::function<void()>> queue_;
+  std::uint64_t submitted_ = 0;
+  std::uint64_t completed_ = 0;
+  std::exception_ptr error_;
+  bool stopping_ = false;
+};
+
+class ThreadEvent final : public Event {
+ public:
+  ThreadEvent(std::shared_ptr<Worker> worker, bool timed)
+      : worker_(std::move(worker)), seconds_(timed ? std::make_shared<double>() : nullptr) {}
+
+  void record(Lane lane) override {
+    if (lane == Lane::compute) {
+      ticket_ = 0;
+      if (seconds_) *seconds_ = seconds_now();
+    } else if (seconds_) {
+      ticket_ = worker_->submit([seconds = seconds_] { *seconds = seconds_now(); });
+    } else {
+      ticket_ = worker_->ticket();
+    }
+  }
+
+  void block(Lane lane) override {
+    // The worker needs no wait: compute has finished whatever it recorded.
+    if (lane == Lane::compute) synchronize();
+  }
+
+  [[nodiscard]] bool done() const override { return worker_->reached(ticket_); }
+  void synchronize() override {
+    if (ticket_ > 0) worker_->wait(ticket_);
+  }
+
+  [[nodiscard]] double milliseconds_until(const Event& later) const override {
+    return 1e3 * (*dynamic_cast<const ThreadEvent&>(later).seconds_ - *seconds_);
+  }
+
+ private:
+  std::shared_ptr<Worker> worker_;
+  std::shared_ptr<double> seconds_;
+  std::uint64_t ticket_ = 0;
+};
+
+class ThreadStreams final : public Streams {
+ public:
+  explicit ThreadStreams(std::function<void()> poll)
+      : worker_(std::make_shared<Worker>(std::move(poll))), thread_([this] { worker_->run(); }) {}
+
+  ~ThreadStreams() override {
+    worker_->stop();
+    thread_.join();
+  }
+
+  std::unique_ptr<Event> make_event(bool timed) override {
+    return std::make_unique<ThreadEvent>(worker_, timed);
+  }
+  void enqueue(std::function<void()> work) override { worker_->submit(std::move(work)); }
+  void follow() override {}
+  void drain() noexcept override { worker_->drain(); }
+
+ private:
+  std::shared_ptr<Worker> worker_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Streams> thread_streams(std::function<void()> poll) {
+  return std::make_unique<ThreadStreams>(std::move(poll));
+}
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace shardline

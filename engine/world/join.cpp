@@ -1,0 +1,158 @@
+#include "engine/world/join.h"
+
+#include <ATen/Context.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <charconv>
+#include <cstdlib>
+
+#include "engine/backend/backends.h"
+#include "engine/plan/text.h"
+#include "engine/runtime/device_choice.h"
+#include "shardline/errors.h"
+
+namespace shardline {
+namespace {
+
+/// The handlers that tell the other ranks how this process ended have no other way to its job.
+/// Never destroyed, since they run after static destructors.
+struct Process {
+  std::mutex mutex;
+  std::shared_ptr<Job> job;
+  pid_t joined_by = 0;
+  std::string devices;
+  std::terminate_handler terminate = nullptr;
+
+  static Process& instance() {
+    static auto* const process = new Process;
+    return *process;
+  }
+  /// Null in a forked child, which is no rank.
+  [[nodiscard]] Job* own_job() const { return joined_by == ::getpid() ? job.get() : nullptr; }
+};
+
+void on_process_exit(int status, void* /*unused*/) {
+  if (const Job* job = Process::instance().own_job()) job->watchdog->leave(status);
+}
+
+[[noreturn]] void on_terminate() {
+  const Process& process = Process::instance();
+  if (const Job* job = process.own_job(); job != nullptr && std::current_exception()) {
+    job->watchdog->fail("ended on an exception: " + Failure::current().message);
+  }
+  process.terminate();
+  std::abort();
+}
+
+double timeout_of(const WorldOptions& options) {
+  double seconds = options.timeout;
+  if (seconds == 0) {
+    const std::string given = process_variable("SHARDLINE_TIMEOUT").value_or("300");
+    const char* end = given.data() + given.size();
+    if (std::from_chars(given.data(), end, seconds).ptr != end) {
+      throw std::invalid_argument(text("SHARDLINE_TIMEOUT={} is not a number of seconds", given));
+    }
+  }
+  validate_timeout(seconds);
+  return seconds;
+}
+
+void take_device(Job& job, const JoinOptions& options) {
+  Member& member = job.members[job.rank];
+  std::string list = options.world.devices;
+  std::string source = "the devices option";
+  if (list.empty()) list = process_variable(source = "SHARDLINE_DEVICES").value_or("");
+  const auto accelerator = options.accelerator ? options.accelerator : cuda_backend();
+  if (!accelerator && list != "cpu" && (!list.empty() || at::hasCUDA())) {
+    throw std::invalid_argument(
+        "this build of shardline has no CUDA back end. Build it again with an nvcc of torch's CUDA "
+        "version on PATH, or pass devices=\"cpu\" or set SHARDLINE_DEVICES=cpu");
+  }
+  const auto visible = accelerator && list != "cpu" ? accelerator->visible_devices() : std::vector<std::string>();
+  if (list == "cpu" || (list.empty() && visible.empty())) {
+    job.backend = cpu_backend();
+    member.sources += list.empty() ? ", no GPU is visible" : ", device from " + source;
+  } else {
+    const int index = choose_device(list, visible, member.local_rank);
+    job.backend = accelerator;
+    job.device = c10::Device(accelerator->type(), static_cast<c10::DeviceIndex>(index));
+    member.uuid = visible[index];
+    member.sources += ", device from " + (list.empty() ? "the local rank" : source);
+    if (const auto mask = process_variable("CUDA_VISIBLE_DEVICES")) {
+      member.sources += " under CUDA_VISIBLE_DEVICES=" + *mask;
+    }
+  }
+  member.device = job.device.str();
+}
+
+void check_devices(Job& job, bool may_share) {
+  std::map<std::string, int> owners;
+  for (int rank = 0; rank < job.size; ++rank) {
+    const Member& member = job.members[rank];
+    const Member& first = job.members.front();
+    std::string problem;
+    if (member.uuid.empty() != first.uuid.empty()) {
+      problem = text("rank 0 is on {} but rank {} on {} is on {} ({}).\nGive every rank a GPU, or "
+                     "pass devices=\"cpu\" on all.", first.device, rank, member.host, member.device, member.sources);
+    } else if (const auto [owner, fresh] = owners.emplace(member.uuid, rank); !fresh && !member.uuid.empty()) {
+      job.shares_devices = true;
+      if (may_share) continue;
+      problem = text("rank {} ({}) and rank {} ({}) would both use {} on {}.\nStart one rank for each GPU "
+                     "and check CUDA_VISIBLE_DEVICES, or set share_devices if this is intended.",
+                     owner->second, job.members[owner->second].device, rank, member.device, member.uuid, member.host);
+    }
+    if (!problem.empty()) throw PlacementError(placement_text(job.rank, job.device, problem));
+  }
+}
+
+void settle_devices(Job& job, const JoinOptions& options, double timeout) {
+  job.together("start-up", timeout, [&] {
+    try {
+      take_device(job, options);
+    } catch (const std::invalid_argument& error) {
+      throw PlacementError(text("PlacementError on rank {}: {}.", job.rank, error.what()));
+    }
+  });
+  job.members = job.watchdog->exchange("start-up", job.members[job.rank], timeout);
+  const bool share = options.world.share_devices || process_variable("SHARDLINE_SHARE_DEVICES") == "1";
+  const auto shares = job.watchdog->exchange("start-up", share ? 1 : 0, timeout);
+  check_devices(job, std::ranges::find(shares, 0) == shares.end());
+  // From here on plain "cuda" means this rank's GPU.
+  if (!job.device.is_cpu()) c10::impl::VirtualGuardImpl(job.device.type()).setDevice(job.device);
+}
+
+}  // namespace
+
+std::optional<World> joined_world() {
+  const Process& process = Process::instance();
+  return process.own_job() != nullptr ? std::optional(World(process.job)) : std::nullopt;
+}
+
+World join(const JoinOptions& options) {
+  Process& process = Process::instance();
+  const std::scoped_lock lock(process.mutex);
+  if (const Job* job = process.own_job()) {
+    const std::string& asked = options.world.devices;
+    if (!asked.empty() && asked != process.devices && asked != job->device.str()) {
+      throw PlacementError(placement_text(
+          job->rank, job->device,
+          text("devices=\"{}\" came after this process had joined its world.\nPass it to the first call.", asked)));
+    }
+    return World(process.job);
+  }
+  const double timeout = timeout_of(options.world);
+  auto job = rendezvous(options.launch ? *options.launch : read_launch(process_variable), options, timeout);
+  settle_devices(*job, options, timeout);
+  // The threads of a job inherited through fork do not exist here, so it cannot be destroyed.
+  if (process.job) static_cast<void>(new std::shared_ptr<Job>(process.job));
+  process.job = job;
+  process.joined_by = ::getpid();
+  process.devices = options.world.devices;
+  if (process.terminate == nullptr) {
+    process.terminate = std::set_terminate(&on_terminate);
+    ::on_exit(&on_process_exit, nullptr);
+  }
+  return World(std::move(job));
+}
+
+}  // namespace shardline

@@ -1,0 +1,137 @@
+// Trains a byte-level GPT on several ranks. Try: train_gpt --ranks 2
+#include <shardline/shardline.h>
+#include <torch/data/dataloader.h>
+#include <torch/optim/adamw.h>
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+#include "examples/gpt/corpus.h"
+#include "examples/gpt/progress.h"
+#include "examples/gpt/settings.h"
+
+namespace {
+
+using shardline::text;
+using Engine = shardline::ShardedEngine<Gpt>;
+
+constexpr std::int64_t kProfiledSteps = 10;
+
+volatile std::sig_atomic_t terminated = 0;
+
+/// A linear warm-up, then a cosine down to a tenth.
+double learning_rate(const Settings& s, std::int64_t step) {
+  const double done = static_cast<double>(step + 1) / static_cast<double>(s.steps);
+  return s.lr * std::min(done / 0.05, 0.55 + 0.45 * std::cos(std::numbers::pi * done));
+}
+
+double held_out_loss(Engine& engine, const Corpus& corpus, std::int64_t batch) {
+  const torch::NoGradGuard no_grad;
+  const auto windows = corpus.held_out(32 * batch);
+  double total = 0;
+  for (const auto& part : windows.split(batch)) total += engine.forward(part).item<double>() * static_cast<double>(part.size(0));
+  return total / static_cast<double>(windows.size(0));
+}
+
+void print_memory(const Engine& engine, const Gpt& model, const Settings& s) {
+  std::int64_t count = 0;
+  for (const auto& parameter : model.parameters()) count += parameter.numel();
+  const auto bytes = [](std::int64_t size) { return shardline::bytes_text(static_cast<double>(size)); };
+  const shardline::Memory held = engine.memory();
+  std::cout << text("memory per rank for {} parameters: {} and {} of scratch; unsharded it would be {}\n", count, bytes(held.total - held.scratch),
+                    bytes(held.scratch), bytes(shardline::estimate(count, {.stage = 0, .precision = s.engine.precision}).total));
+}
+
+void print_sample(Gpt& model) {
+  std::string sample = model.generate("\n", 240);
+  std::ranges::replace_if(sample, [](unsigned char c) { return c != '\n' && std::isprint(c) == 0; }, '?');
+  std::cout << "--- sample ---" << sample << "\n--------------\n";
+}
+
+void write_reports(const shardline::Profile& profile, const std::filesystem::path& folder) {
+  profile.write_trace(folder / "trace.json");
+  profile.write_html(folder / "profile.html");
+  const std::string table = profile.summary().table();
+  if (!(std::ofstream(folder / "summary.txt") << table).flush()) throw std::runtime_error(text("cannot write in {}", folder.string()));
+  std::cout << table;
+}
+
+int train(const Settings& s, const Corpus& corpus) {
+  const auto world = shardline::World::from_environment(s.world);
+  const bool speaks = world.rank() == 0;
+  if (corpus.size() < s.batch * world.size()) {
+    throw std::invalid_argument(text("--data {} is too short for one step on {} ranks", s.data, world.size()));
+  }
+  torch::manual_seed(0);
+  const auto model = std::make_shared<Gpt>(s.size);
+  Engine engine(model, torch::optim::AdamW(model->parameters(), s.lr), world, s.engine);
+
+  std::int64_t step = 0;
+  std::uint64_t consumed = 0;
+  if (!s.checkpoint.empty()) {
+    std::signal(SIGTERM, [](int) { terminated = 1; });
+    if (world.any(std::filesystem::exists(std::filesystem::path(s.checkpoint) / "manifest.json"))) {
+      const auto position = nlohmann::json::parse(engine.load(s.checkpoint));
+      position.at("step").get_to(step);
+      position.at("consumed").get_to(consumed);
+      if (speaks) std::cout << text("resumed at step {}\n", step);
+    }
+  }
+  if (speaks) std::cout << text("training on {} ranks, rank 0 on {}\n", world.size(), world.device().str());
+  const double loss_before = speaks ? held_out_loss(engine, corpus, s.batch) : 0;
+
+  const auto loader = torch::data::make_data_loader(
+      corpus, shardline::DistributedSampler(corpus.size().value_or(0), world, {.consumed = consumed}), s.batch);
+  auto batch = loader->begin();
+  Progress progress(step, s.steps, s.batch * s.size.context * world.size());
+  bool stopping = false;
+  const auto train_until = [&](std::int64_t last) {
+    for (; step < last && !stopping; ++batch) {
+      if (batch == loader->end()) batch = loader->begin();
+      engine.optimizer().param_groups().front().options().set_lr(learning_rate(s, step));
+      const torch::Tensor loss = engine.forward(*batch);
+      engine.backward(loss);
+      engine.step();
+
+      ++step;
+      consumed += batch->size(0) * world.size();
+      if (speaks) progress.update(step, loss);
+      if (s.checkpoint.empty()) continue;
+      stopping = world.any(terminated != 0);  // the signal reaches the ranks at different steps
+      if (stopping || step % s.save_every == 0 || step == s.steps) {
+        engine.save(s.checkpoint, text(R"({{"step": {}, "consumed": {}}})", step, consumed));
+      }
+    }
+  };
+  train_until(s.profile.empty() ? s.steps : s.steps - kProfiledSteps);
+  if (!s.profile.empty() && !stopping) {
+    const shardline::Profile profile = engine.profile([&] { train_until(s.steps); });
+    if (speaks) write_reports(profile, s.profile);
+  }
+
+  if (!speaks) return 0;
+  if (stopping) {
+    std::cout << text("\nstopped and saved at step {}; the same command goes on from there\n", step);
+    return 0;
+  }
+  print_memory(engine, *model, s);
+  print_sample(*model);
+  std::cout << text("held-out loss {:.4f} -> {:.4f}\n", loss_before, held_out_loss(engine, corpus, s.batch));
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    const auto settings = parse_settings({argv + 1, argv + argc});
+    if (!settings) return 0;
+    // Checked before the ranks start, so that a mistake is reported once.
+    const std::string bytes = read_text(settings->data, settings->size.context + 1, settings->batch * settings->ranks);
+    return shardline::launch(static_cast<int>(settings->ranks), [&] { return train(*settings, Corpus(bytes, settings->size.context + 1)); });
+  } catch (const std::exception& error) {
+    std::cerr << "train_gpt: " << error.what() << "\n";
+    return 2;
+  }
+}

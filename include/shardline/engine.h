@@ -1,0 +1,126 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+#include <torch/optim/optimizer.h>
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "shardline/batch.h"
+#include "shardline/errors.h"
+#include "shardline/memory.h"
+#include "shardline/options.h"
+#include "shardline/profile.h"
+#include "shardline/step_result.h"
+#include "shardline/world.h"
+
+namespace shardline {
+
+class Core;
+
+/// All of ShardedEngine that does not depend on the model's type.
+class Engine {
+ public:
+  /// Collective. Moves the model to the rank's device, starts all ranks from rank 0's weights, and
+  /// takes over the optimizer, which must be a stock Adam, AdamW or SGD.
+  Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer,
+         const World& world, const Options& options = {});
+  Engine(Engine&& other) noexcept;
+  Engine& operator=(Engine&& other) noexcept;
+  ~Engine();
+
+  /// Gradients add up until step(), and are averaged over ranks.
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+
+  /// Collective. Clips, updates, and clears the gradients.
+  StepResult step();
+
+  /// For schedulers and the plain loop. Its step() is the engine's.
+  torch::optim::Optimizer& optimizer();
+
+  void set_max_grad_norm(std::optional<double> norm);
+
+  /// Collective. Replaces the checkpoint in `folder` atomically. `extra` is JSON; rank 0's is kept.
+  void save(const std::filesystem::path& folder, const std::string& extra = "null");
+
+  /// Collective. Returns the JSON that was saved as `extra`.
+  std::string load(const std::filesystem::path& folder);
+
+  /// Collective. Writes the model as one ordinary .safetensors file.
+  void export_weights(const std::filesystem::path& file);
+
+  [[nodiscard]] Memory memory() const;
+
+  /// Records the steps that `steps` takes.
+  Profile profile(const std::function<void()>& steps);
+
+  /// With Overlap::full, orders all that follows after the last step's gathers.
+  void wait_for_parameters();
+
+  /// Exempts from the placement rule a tensor that has no path in the model.
+  void ignore(const at::Tensor& tensor);
+
+  /// Moves the tensors in `batch` to the rank's device, and casts floating ones in 16 bits.
+  template <class Batch>
+  [[nodiscard]] auto place(const Batch& batch) {
+    return detail::map_tensors(batch, "", [this](const at::Tensor& tensor, const std::string& path) {
+      return place_tensor(tensor, path);
+    });
+  }
+
+ protected:
+  /// Runs `forward` under the placement guard and the profiler.
+  void guarded(const std::function<void()>& forward);
+
+ private:
+  at::Tensor place_tensor(const at::Tensor& tensor, const std::string& path);
+
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+  std::unique_ptr<Core> core_;
+};
+
+/// Trains any torch::nn::Module with its optimizer state, and gradients, partitioned across ranks.
+template <class Model>
+class ShardedEngine : public Engine {
+ public:
+  ShardedEngine(std::shared_ptr<Model> model, torch::optim::Optimizer&& optimizer,
+                const World& world, const Options& options = {})
+      : Engine(model, std::move(optimizer), world, options), model_(std::move(model)) {}
+
+  ShardedEngine(const torch::nn::ModuleHolder<Model>& model, torch::optim::Optimizer&& optimizer,
+                const World& world, const Options& options = {})
+      : ShardedEngine(model.ptr(), std::move(optimizer), world, options) {}
+
+  /// Places the inputs, then calls the model.
+  template <class... Inputs>
+  auto forward(Inputs&&... inputs) {
+    const auto call = [&] { return model_->forward(placed(std::forward<Inputs>(inputs))...); };
+    if constexpr (std::is_void_v<decltype(call())>) {
+      guarded(call);
+    } else {
+      std::optional<decltype(call())> output;
+      guarded([&] { output.emplace(call()); });
+      return std::move(*output);
+    }
+  }
+
+ private:
+  template <class Input>
+  decltype(auto) placed(Input&& input) {
+    if constexpr (detail::holds_tensors<std::remove_cvref_t<Input>>()) {
+      return place(input);
+    } else {
+      return std::forward<Input>(input);
+    }
+  }
+
+  std::shared_ptr<Model> model_;
+};
+
+/// Copies the weights and buffers of a .safetensors file or a checkpoint folder into `model`.
+/// Local, and needs no engine. Nothing changes unless every name and shape fits.
+void load_weights(torch::nn::Module& model, const std::filesystem::path& source);
+
+}  // namespace shardline

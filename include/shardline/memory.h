@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardline/options.h"
+
+namespace shardline {
+
+/// Bytes on one rank. Activations are not counted.
+struct Memory {
+  std::int64_t parameters = 0;
+  std::int64_t gradients = 0;
+  std::int64_t optimizer = 0;  ///< Moments and master weights.
+  std::int64_t scratch = 0;    ///< Buckets in flight, and the transport's staging.
+  std::int64_t total = 0;
+};
+
+struct EstimateOptions {
+  int ranks = 1;
+  int stage = 2;  ///< Zero gives unsharded training, for comparison.
+  Precision precision = Precision::fp32;
+  std::int64_t bucket_bytes = 0;
+};
+
+/// What a rank would hold for `count` parameters under Adam.
+Memory estimate(std::int64_t count, const EstimateOptions& options);
+
+}  // namespace shardline

@@ -1,0 +1,5 @@
+#pragma once
+
+#include "shardline/engine.h"
+#include "shardline/linear.h"
+#include "shardline/sampler.h"

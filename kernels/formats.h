@@ -1,0 +1,114 @@
+// Number formats, and how a master weight is stored in each. Free of branches, so that loops over
+// these functions vectorise.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/arguments.h"
+
+#ifdef __CUDACC__
+#define SHARDLINE_INLINE __host__ __device__ __forceinline__
+#else
+#define SHARDLINE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace shardline::kernels {
+
+enum class BFloat16 : std::uint16_t {};
+enum class Half : std::uint16_t {};
+
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class T>
+using Extra = std::conditional_t<std::is_same_v<T, BFloat16>, std::int16_t, Wide<T>>;
+
+template <class T>
+constexpr bool kHasExtra = sizeof(T) == 2;
+
+template <class To, class From>
+SHARDLINE_INLINE To bits_as(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+SHARDLINE_INLINE float widen(float x) { return x; }
+SHARDLINE_INLINE double widen(double x) { return x; }
+SHARDLINE_INLINE float widen(BFloat16 x) {
+  return bits_as<float>(static_cast<std::uint32_t>(x) << 16);
+}
+SHARDLINE_INLINE float widen(Half x) {
+  const auto bits = static_cast<std::int32_t>(x);
+  const std::int32_t size = bits & 0x7fff;
+  const std::int32_t rebased = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
+  const auto subnormal = bits_as<std::int32_t>(static_cast<float>(size) * 0x1p-24F);
+  return bits_as<float>((size < 0x400 ? subnormal : rebased) | ((bits & 0x8000) << 16));
+}
+
+/// Rounds to nearest, ties to even.
+template <class T>
+SHARDLINE_INLINE T narrow(Wide<T> x) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto bits = bits_as<std::uint32_t>(x);
+    const std::uint32_t rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return static_cast<T>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : rounded);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    const auto bits = bits_as<std::uint32_t>(x);
+    const auto size = static_cast<std::int32_t>(bits & 0x7fffffff);
+    const std::int32_t normal = (size - 0x38000000 + 0xfff + ((size >> 13) & 1)) >> 13;
+    // Floats just above one half are 2^-24 apart, as fp16's subnormals are: the sum rounds for us.
+    const std::int32_t subnormal = bits_as<std::int32_t>(bits_as<float>(size) + 0.5F) - 0x3f000000;
+    const std::int32_t finite = size < 0x38800000 ? subnormal : normal;
+    const std::int32_t special = size > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return static_cast<T>((size >= 0x47800000 ? special : finite) | ((bits >> 16) & 0x8000));
+  } else {
+    return x;
+  }
+}
+
+/// The master weight. It follows a user's write to the working copy.
+template <class T>
+SHARDLINE_INLINE Wide<T> join(T working, [[maybe_unused]] Extra<T> extra) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // A stale remainder would turn a weight that the user zeroed into NaN.
+    const auto bits = static_cast<std::uint32_t>(working);
+    const bool ordinary = (bits & 0x7fff) - 1 < 0x7f7f;
+    return bits_as<float>((bits << 16) + static_cast<std::uint32_t>(ordinary ? extra : 0));
+  } else if constexpr (std::is_same_v<T, Half>) {
+    return narrow<Half>(extra) == working ? extra : widen(working);
+  } else {
+    return working;
+  }
+}
+
+template <class T>
+SHARDLINE_INLINE void split(Wide<T> master, T& working, [[maybe_unused]] Extra<T>& extra) {
+  const T rounded = narrow<T>(master);
+  working = rounded;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // Giving up the last bit of an exact tie lets the remainder fit, and makes split(join(w, r))
+    // return w for every w.
+    const auto rest = static_cast<std::int32_t>(bits_as<std::uint32_t>(master) -
+                                                (static_cast<std::uint32_t>(rounded) << 16));
+    const std::int32_t capped = rest > 32767 ? 32767 : rest;
+    extra = static_cast<std::int16_t>(capped < -32767 ? -32767 : capped);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    extra = master;
+  }
+}
+
+/// Calls `body` with a value of the type that `dtype` names.
+template <class Body>
+decltype(auto) with_type(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::f64: return body(double{});
+    case DType::bf16: return body(BFloat16{});
+    case DType::f16: return body(Half{});
+    default: return body(float{});
+  }
+}
+
+}  // namespace shardline::kernels

@@ -1,0 +1,39 @@
+"""ZeRO-style sharded training for any PyTorch model."""
+
+import torch as _torch
+
+from ._build import VERSION as __version__
+from ._compatibility import explain_mismatch as _explain_mismatch
+
+# The compiled part would otherwise fail on an undefined symbol, or crash.
+if _problem := _explain_mismatch(_torch.__version__, _torch.version.cuda):
+    raise ImportError(_problem)
+
+from ._core import CheckpointError, Error, Memory, PlacementError, RankError, StepResult, Summary
+from ._engine import ShardedEngine, estimate, load_weights
+from ._linear import Linear, switch_linear
+from ._profile import Profile
+from ._world import World, init
+
+__all__ = [
+    "CheckpointError",
+    "Error",
+    "Linear",
+    "Memory",
+    "PlacementError",
+    "Profile",
+    "RankError",
+    "ShardedEngine",
+    "StepResult",
+    "Summary",
+    "World",
+    "__version__",
+    "estimate",
+    "init",
+    "load_weights",
+    "switch_linear",
+]
+
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

@@ -1,0 +1,3 @@
+VERSION: str
+TORCH_VERSION: str
+CUDA_MAJOR: str

@@ -1,0 +1,125 @@
+from collections.abc import Callable
+from os import PathLike
+
+import torch
+from torch import Tensor
+from torch.distributed import Store
+
+class Error(RuntimeError): ...
+class PlacementError(Error): ...
+class RankError(Error): ...
+class CheckpointError(Error): ...
+
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    store: Store
+    shares_devices: bool
+    failed: bool
+    def barrier(self) -> None: ...
+    def any(self, flag: bool, /) -> bool: ...
+    def run_once(self, work: Callable[[], None], per_node: bool, timeout: float, /) -> None: ...
+    def fail(self, cause: str, /) -> None: ...
+
+class StepResult:
+    applied: bool
+    grad_norm: float
+    loss_scale: float
+
+class Memory:
+    parameters: int
+    gradients: int
+    optimizer: int
+    scratch: int
+    total: int
+
+class BucketSummary:
+    parameters: str
+    bytes: int
+    communication_ms: float
+    exposed_ms: float
+
+class Summary:
+    steps: int
+    step_ms: float
+    compute_ms: float
+    communication_ms: float
+    exposed_ms: float
+    overlap: float
+    reduce_overlap: float
+    wire_ms: float
+    peer_wait_ms: float
+    bandwidth: float
+    slowest_rank: int
+    buckets: list[BucketSummary]
+    advice: list[str]
+    def table(self) -> str: ...
+
+class Profile:
+    def summary(self) -> Summary: ...
+    def write_trace(self, file: str | PathLike[str], /) -> None: ...
+    def write_html(self, file: str | PathLike[str], /) -> None: ...
+
+class Hyper:
+    def __init__(
+        self,
+        lr: float,
+        weight_decay: float,
+        beta1: float = 0,
+        beta2: float = 0,
+        eps: float = 0,
+        momentum: float = 0,
+        dampening: float = 0,
+        adam: bool = False,
+        decoupled: bool = False,
+        nesterov: bool = False,
+        maximize: bool = False,
+    ) -> None: ...
+
+class ForwardScope:
+    def close(self) -> None: ...
+
+class Engine:
+    max_grad_norm: float | None
+    def __init__(
+        self,
+        model: object,
+        optimizer: object,
+        world: World,
+        stage: int,
+        precision: str,
+        max_grad_norm: float | None,
+        bucket_bytes: int,
+        overlap: str,
+        timeout: float,
+        ignore: list[str],
+        audit_steps: int,
+        reduce_in_fp32: bool,
+        /,
+    ) -> None: ...
+    def begin_forward(self) -> ForwardScope: ...
+    def place(self, tensor: Tensor, field: str, /) -> Tensor: ...
+    def backward(
+        self, loss: Tensor, last: bool, weight: float | None, differentiate: Callable[[Tensor | None], None], /
+    ) -> None: ...
+    def step(self) -> StepResult: ...
+    def note(self, message: str, placement: bool, /) -> None: ...
+    def save(self, folder: str | PathLike[str], extra: str, /) -> None: ...
+    def load(self, folder: str | PathLike[str], /) -> str: ...
+    def export_weights(self, file: str | PathLike[str], /) -> None: ...
+    def memory(self) -> Memory: ...
+    def start_profile(self) -> None: ...
+    def finish_profile(self) -> Profile: ...
+    def abandon_profile(self) -> None: ...
+    def wait_for_parameters(self) -> None: ...
+    def drain(self) -> None: ...
+    def ignore(self, tensor: Tensor, /) -> None: ...
+    def set_last(self, last: bool, /) -> None: ...
+
+def join(devices: str, share: bool, timeout: float, group: tuple[Store, int, int] | None, /) -> World: ...
+def estimate(count: int, ranks: int, stage: int, precision: str, bucket_bytes: int, /) -> Memory: ...
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
+def load_weights(model: object, source: str | PathLike[str], /) -> None: ...
+def read_extra(folder: str | PathLike[str], /) -> str: ...

@@ -1,0 +1,146 @@
+"""What the engine asks of a Python model."""
+
+import dataclasses
+import gc
+import json
+import random
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Named = list[tuple[str, Tensor, bool]]
+
+# torch.compile and checkpoint_wrapper put these into paths, but they are no part of the model.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_DEEPEST = 32
+
+
+class Loose(NamedTuple):
+    """A tensor that the model holds, but `.to()` would miss."""
+
+    path: str
+    tensor: Tensor
+    holder: str
+    fix: str
+    is_parameter: bool
+
+
+def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _modules(child, prefix if name in _WRAPPERS else f"{prefix}{name}.")
+
+
+def _parts(value: object) -> tuple[str, Iterator[tuple[str, object]]] | None:
+    """What kind of container `value` is, and its parts with the text that leads to each."""
+    if isinstance(value, Mapping):
+        keyed = value.items()
+        return "dict", ((f'["{key}"]' if isinstance(key, str) else f"[{key!r}]", part) for key, part in keyed)
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return "list", ((f"[{index}]", part) for index, part in enumerate(value))
+    if isinstance(value, nn.Module):
+        members = {**_attributes(value), **value._modules, **value._parameters, **value._buffers}
+        return "attribute", ((f".{name}", part) for name, part in members.items())
+    if isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        return "attribute", ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())
+    return None
+
+
+def _attributes(module: nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def _loose(path: str, tensor: Tensor, holder: str, in_module: bool) -> Loose:
+    trainable = isinstance(tensor, nn.Parameter) or tensor.requires_grad
+    if holder != "attribute" and (in_module or trainable):
+        fix = f"Hold it in nn.{'Module' if in_module else 'Parameter'}{holder.capitalize()}"
+    elif in_module:
+        fix = "Make it a submodule"
+    else:
+        fix = "Make it an nn.Parameter" if trainable else "Register it with register_buffer"
+    return Loose(path, tensor, f"a plain {holder}", fix, isinstance(tensor, nn.Parameter))
+
+
+class ModelAdapter:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those of `named_tensors`, in its order. This runs twice a step, so it builds no names."""
+        parameters: list[Tensor | None] = []
+        buffers: list[Tensor | None] = []
+        waiting: list[nn.Module | None] = [self._model]
+        while waiting:
+            if (module := waiting.pop()) is not None:
+                parameters += module._parameters.values()
+                buffers += module._buffers.values()
+                waiting += reversed(list(module._modules.values()))
+        return [t for t in parameters if t is not None], [t for t in buffers if t is not None]
+
+    def named_tensors(self) -> tuple[Named, Named]:
+        parameters: Named = []
+        buffers: Named = []
+        for prefix, module in _modules(self._model):
+            transient = getattr(module, "_non_persistent_buffers_set", ())
+            parameters += [(prefix + n, t, True) for n, t in module._parameters.items() if t is not None]
+            buffers += [(prefix + n, t, n not in transient) for n, t in module._buffers.items() if t is not None]
+        for name, tensor, _ in parameters + buffers:
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before wrapping.")
+        return parameters, buffers
+
+    def loose(self) -> list[Loose]:
+        modules = list(_modules(self._model))
+        seen = {id(module) for _, module in modules} | {id(t) for kind in self.tensors() for t in kind}
+        found: list[Loose] = []
+
+        def visit(value: object, path: str, holder: str, in_module: bool, depth: int) -> None:
+            if isinstance(value, (str, int, float)) or id(value) in seen or depth > _DEEPEST:
+                return
+            if isinstance(value, Tensor):
+                found.append(_loose(path, value, holder, in_module))
+            elif (container := _parts(value)) is not None:
+                seen.add(id(value))
+                kind, parts = container
+                in_module = in_module or isinstance(value, nn.Module)
+                for step, part in parts:
+                    # The outermost container is the one to replace.
+                    visit(part, path + step, kind if depth == 0 else holder, in_module, depth + 1)
+
+        for prefix, module in modules:
+            for name, value in _attributes(module).items():
+                visit(value, prefix + name, "attribute", False, 0)
+        return found
+
+    def claim(self, leaf: Tensor) -> tuple[bool, bool]:
+        """Whether any optimizer of this process holds `leaf`, and whether it is a Parameter."""
+
+        def optimized() -> bool:
+            return any(p is leaf for o in self._optimizers for g in getattr(o, "param_groups", ()) for p in g["params"])
+
+        if not optimized():
+            # Nothing but the collector knows of all optimizers. It is slow, so they are remembered.
+            self._optimizers.update(o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+        return optimized(), isinstance(leaf, nn.Parameter)
+
+    def random_state(self) -> str:
+        state: dict[str, object] = {"python": random.getstate()}
+        if numpy := sys.modules.get("numpy"):
+            state["numpy"] = numpy.random.get_state(legacy=False)
+        return json.dumps(state, default=lambda array: array.tolist())
+
+    def set_random_state(self, text: str) -> None:
+        state = json.loads(text)
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words), gauss))
+        if "numpy" in state and (numpy := sys.modules.get("numpy")):
+            numpy.random.set_state(state["numpy"])

@@ -1,0 +1,112 @@
+#include "python/sources.h"
+
+#include <pybind11/stl.h>
+
+namespace shardline::python {
+namespace {
+
+namespace py = pybind11;
+
+/// The engine calls without the GIL, and from autograd's threads too.
+class Adapter {
+ public:
+  explicit Adapter(const py::object& adapter) : weak_(py::weakref(adapter)) {}
+  Adapter(const Adapter&) = delete;
+  Adapter& operator=(const Adapter&) = delete;
+  ~Adapter() {  // NOLINT(bugprone-exception-escape): taking the GIL throws only if Python is broken
+    const py::gil_scoped_acquire gil;
+    weak_ = py::object();
+  }
+
+  template <class Result, class... Arguments>
+  Result call(const char* method, const Arguments&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    return weak_().attr(method)(arguments...).template cast<Result>();
+  }
+
+ private:
+  py::object weak_;
+};
+
+template <class... Fields>
+using Rows = std::vector<std::tuple<Fields...>>;
+
+class PythonModel final : public ModelSource {
+ public:
+  explicit PythonModel(const py::object& adapter) : adapter_(adapter) {}
+
+  Registry registry(bool with_names) override {
+    Registry registry;
+    if (with_names) {
+      using Named = Rows<std::string, at::Tensor, bool>;
+      const auto [parameters, buffers] = adapter_.call<std::pair<Named, Named>>("named_tensors");
+      for (const auto& [name, tensor, persistent] : parameters) registry.parameters.push_back({name, tensor, persistent});
+      for (const auto& [name, tensor, persistent] : buffers) registry.buffers.push_back({name, tensor, persistent});
+    } else {
+      using Tensors = std::vector<at::Tensor>;
+      const auto [parameters, buffers] = adapter_.call<std::pair<Tensors, Tensors>>("tensors");
+      for (const at::Tensor& tensor : parameters) registry.parameters.push_back({"", tensor});
+      for (const at::Tensor& tensor : buffers) registry.buffers.push_back({"", tensor});
+    }
+    return registry;
+  }
+
+  std::vector<LooseTensor> loose() override {
+    std::vector<LooseTensor> loose;
+    for (const auto& row : adapter_.call<Rows<std::string, at::Tensor, std::string, std::string, bool>>("loose")) {
+      loose.push_back(std::make_from_tuple<LooseTensor>(row));
+    }
+    return loose;
+  }
+
+  Claim claim(const at::Tensor& leaf) override {
+    const auto [optimized, is_parameter] = adapter_.call<std::pair<bool, bool>>("claim", leaf);
+    if (optimized) return Claim::in_an_optimizer;
+    return is_parameter ? Claim::orphaned_parameter : Claim::unknown;
+  }
+
+  std::string random_state() override { return adapter_.call<std::string>("random_state"); }
+  void set_random_state(const std::string& state) override { adapter_.call<void>("set_random_state", state); }
+
+ private:
+  Adapter adapter_;
+};
+
+class PythonOptimizer final : public OptimizerSource {
+ public:
+  explicit PythonOptimizer(const py::object& adapter) : adapter_(adapter) {}
+
+  std::vector<ParameterGroup> groups() override {
+    std::vector<ParameterGroup> groups;
+    for (auto& [hyper, parameters] : adapter_.call<Rows<kernels::Hyper, std::vector<at::Tensor>>>("groups")) {
+      groups.push_back({hyper, std::move(parameters)});
+    }
+    return groups;
+  }
+
+  std::vector<PriorState> state() override {
+    using Moment = std::optional<at::Tensor>;
+    std::vector<PriorState> states;
+    for (const auto& [parameter, steps, first, second] : adapter_.call<Rows<at::Tensor, std::int64_t, Moment, Moment>>("state")) {
+      states.push_back({parameter, steps, first.value_or(at::Tensor()), second.value_or(at::Tensor())});
+    }
+    return states;
+  }
+
+  void clear_state() override { adapter_.call<void>("clear_state"); }
+  std::string settings() override { return adapter_.call<std::string>("settings"); }
+  void set_settings(const std::string& json, bool dry_run) override { adapter_.call<void>("set_settings", json, dry_run); }
+
+ private:
+  Adapter adapter_;
+};
+
+}  // namespace
+
+std::unique_ptr<ModelSource> model_source(const py::object& adapter) { return std::make_unique<PythonModel>(adapter); }
+
+std::unique_ptr<OptimizerSource> optimizer_source(const py::object& adapter) {
+  return std::make_unique<PythonOptimizer>(adapter);
+}
+
+}  // namespace shardline::python
