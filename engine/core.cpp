@@ -12,7 +12,8 @@
 
 namespace shardline {
 
-Inventory Core::take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options, const Job& job) {
+Inventory Core::take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options,
+                               const Job& job) {
   std::optional<Inventory> inventory;
   job.together("ShardedEngine()", options.timeout > 0 ? options.timeout : Options().timeout, [&] {
     validate(options);
@@ -65,7 +66,8 @@ void Core::move_in() {
   for (int b = 0; b < plan_.bucket_count(); ++b) {
     if (parameters_.trainable(b)) optimizer_.activate(b, moments);
   }
-  passes_.emplace(parameters_, *replicas_, reducer_, gatherer_, comm_, loss_scaled_, [this] { guard_.note_graph(); });
+  passes_.emplace(parameters_, *replicas_, reducer_, gatherer_, comm_, loss_scaled_,
+                  [this] { guard_.note_graph(); });
 }
 
 std::vector<PriorState> Core::adopt_loaded_state() {
@@ -81,7 +83,8 @@ Core::~Core() { drain(); }
 
 void Core::enter(const char* call) {
   if (passes_->retired()) {
-    throw Error(text("{} on rank {}: a newer engine has taken over this engine's parameters. Use that one.", call, comm_.job().rank));
+    throw Error(text("{} on rank {}: a newer engine has taken over this engine's parameters. Use that one.",
+                     call, comm_.job().rank));
   }
   passes_->rethrow();
   comm_.enter(call);
@@ -99,7 +102,9 @@ void Core::check_placement() {
   }
 }
 
-Inspector* Core::auditor() { return options_.audit_steps < 0 || steps_ < options_.audit_steps ? &audit_ : nullptr; }
+Inspector* Core::auditor() {
+  return options_.audit_steps < 0 || steps_ < options_.audit_steps ? &audit_ : nullptr;
+}
 
 Core::Forward::Forward(Core& core) : span_(core.comm_.timeline(), SpanKind::forward) {
   core.enter("forward()");
@@ -115,11 +120,15 @@ void Core::backward(const at::Tensor& loss, const BackwardOptions& options,
   comm_.job().watchdog->check();
   const int rank = comm_.job().rank;
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
-    throw std::invalid_argument(text("backward() on rank {} needs a loss of one element that requires a gradient, and got {}.", rank,
-                                     !loss.defined() ? "none" : loss.numel() != 1 ? "shape " + shape_text(loss.sizes()) : "one that does not"));
+    throw std::invalid_argument(
+        text("backward() on rank {} needs a loss of one element that requires a gradient, and got {}.", rank,
+             !loss.defined()     ? "none"
+             : loss.numel() != 1 ? "shape " + shape_text(loss.sizes())
+                                 : "one that does not"));
   }
   if (options.weight && !(*options.weight >= 0 && std::isfinite(*options.weight))) {
-    throw std::invalid_argument(text("backward() on rank {} needs a finite weight of 0 or more, not {}.", rank, *options.weight));
+    throw std::invalid_argument(
+        text("backward() on rank {} needs a finite weight of 0 or more, not {}.", rank, *options.weight));
   }
   at::Tensor seed;
   if (const double weight = options.weight ? *options.weight / weight_unit_ : 1; loss_scaled_) {
@@ -206,12 +215,16 @@ StepResult Core::apply(const StepReport& agreed, const Settings& settings) {
     if (agreed.open[b]) gradients_->reduce(b);
   }
   const double divisor = tally.weighted > 0 ? tally.weight / weight_unit_ : comm_.job().size;
-  const StepResult result = optimizer_.decide({settings, agreed.used, gradients_->gather_norms(), divisor, options_.max_grad_norm});
-  if (loss_scaled_ && tally.weighted > 0) weight_unit_ = std::exp2(std::round(std::log2(tally.weight / tally.weighted / comm_.job().size)));
+  const StepResult result =
+      optimizer_.decide({settings, agreed.used, gradients_->gather_norms(), divisor, options_.max_grad_norm});
+  if (loss_scaled_ && tally.weighted > 0)
+    weight_unit_ = std::exp2(std::round(std::log2(tally.weight / tally.weighted / comm_.job().size)));
 
   // In the order of the next forward. Each bucket is gathered while the next is updated.
   for (const int b : std::views::reverse(reducer_.order())) {
-    if (std::ranges::none_of(plan_.bucket(b).slices, [&](const Slice& slice) { return agreed.used[slice.parameter]; })) continue;
+    if (std::ranges::none_of(plan_.bucket(b).slices,
+                             [&](const Slice& slice) { return agreed.used[slice.parameter]; }))
+      continue;
     optimizer_.activate(b, settings.moments());
     optimizer_.update(b, gradients_->shard(b));
     gatherer_.launch(b);
@@ -224,18 +237,25 @@ std::optional<std::string> Core::diagnose(const StepResult& result, const StepRe
   if (result.applied() || agreed.tally.threw || result.grad_norm() == 0) return std::nullopt;
   const auto spoiled = [&](const OwnedSlice& slice) {
     return gradients_->is_summed(slice.bucket) &&
-           !at::isfinite(gradients_->shard(slice.bucket).part(slice.offset, slice.count).tensor().square()).all().item<bool>();
+           !at::isfinite(gradients_->shard(slice.bucket).part(slice.offset, slice.count).tensor().square())
+                .all()
+                .item<bool>();
   };
   int first = 0;
   while (first < parameters_.count() && std::ranges::none_of(parameters_[first].owned, spoiled)) ++first;
   first = std::ranges::min(comm_.exchange(first));
   const kernels::Control control = optimizer_.control();
-  return text("step() on rank {}: {}, first in {}.\nThe weights are those of the last good step. Look at the data and the "
-              "learning rate{}.", comm_.job().rank,
-              loss_scaled_ && control.loss_scale <= kernels::kSmallestLossScale
-                  ? text("the loss scale has collapsed to {}, and gradients are still not finite", control.loss_scale)
-                  : text("{} steps in a row were skipped, because gradients were not finite", control.skipped_in_a_row),
-              first < parameters_.count() ? parameters_[first].name : "their norm", loss_scaled_ ? ", or use bf16" : "");
+  return text(
+      "step() on rank {}: {}, first in {}.\nThe weights are those of the last good step. Look at the data "
+      "and the "
+      "learning rate{}.",
+      comm_.job().rank,
+      loss_scaled_ && control.loss_scale <= kernels::kSmallestLossScale
+          ? text("the loss scale has collapsed to {}, and gradients are still not finite", control.loss_scale)
+          : text("{} steps in a row were skipped, because gradients were not finite",
+                 control.skipped_in_a_row),
+      first < parameters_.count() ? parameters_[first].name : "their norm",
+      loss_scaled_ ? ", or use bf16" : "");
 }
 
 void Core::wait_for_parameters() {
@@ -255,8 +275,10 @@ TrainingState Core::settled_state(const char* call) {
     check_placement();
     adopt_loaded_state();
   });
-  return {*model_, *user_optimizer_, guard_.registry(), parameters_, optimizer_, comm_, options_,
-          {.steps = earlier_steps_ + steps_, .weight_unit = weight_unit_}};
+  return {*model_,           *user_optimizer_,
+          guard_.registry(), parameters_,
+          optimizer_,        comm_,
+          options_,          {.steps = earlier_steps_ + steps_, .weight_unit = weight_unit_}};
 }
 
 void Core::save(const std::filesystem::path& folder, const std::string& extra) {
@@ -276,10 +298,13 @@ std::string Core::load(const std::filesystem::path& folder) {
   return extra;
 }
 
-void Core::export_weights(const std::filesystem::path& file) { export_model(settled_state("export()"), file); }
+void Core::export_weights(const std::filesystem::path& file) {
+  export_model(settled_state("export()"), file);
+}
 
 Memory Core::memory() const {
-  Memory memory{.parameters = parameters_.held_bytes() + replicas_->parameter_bytes(), .scratch = comm_.group().scratch_bytes()};
+  Memory memory{.parameters = parameters_.held_bytes() + replicas_->parameter_bytes(),
+                .scratch = comm_.group().scratch_bytes()};
   gradients_->count(memory);
   optimizer_.count(memory);
   memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
@@ -300,7 +325,8 @@ Profile Core::finish_profile() {
   for (const auto& spans : job.watchdog->share(profile_key_, to_wire(comm_.timeline().finish()), kPatience)) {
     recording->ranks.push_back(spans ? from_wire<std::vector<Span>>(*spans) : std::vector<Span>());
   }
-  for (int b = 0; b < plan_.bucket_count(); ++b) recording->buckets.push_back({parameters_.names_in(b), plan_.bucket(b).bytes()});
+  for (int b = 0; b < plan_.bucket_count(); ++b)
+    recording->buckets.push_back({parameters_.names_in(b), plan_.bucket(b).bytes()});
   recording->options = options_;
   recording->options.bucket_bytes = plan_.bucket_bytes();
   recording->memory = memory();

@@ -56,7 +56,8 @@ class Core {
   [[nodiscard]] const Options& options() const { return options_; }
 
  private:
-  static Inventory take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options, const Job& job);
+  static Inventory take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options,
+                                  const Job& job);
   void move_in();
   /// Takes what the user's optimizer held when it was wrapped, or has loaded since.
   std::vector<PriorState> adopt_loaded_state();
@@ -87,7 +88,7 @@ class Core {
   std::optional<Replicas> replicas_;
   std::optional<Passes> passes_;
 
-  std::int64_t steps_ = 0;  ///< Calls of step() on this object.
+  std::int64_t steps_ = 0;          ///< Calls of step() on this object.
   std::int64_t earlier_steps_ = 0;  ///< Added to those, gives the run's, across checkpoints.
   /// In fp16, weights are divided by this power of two, so that the loss scale need not absorb them.
   double weight_unit_ = 1;

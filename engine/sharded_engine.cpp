@@ -34,7 +34,8 @@ class TakenOver final : public torch::optim::Optimizer {
 
  private:
   [[noreturn]] static void refuse() {
-    throw Error("The optimizer's state is partitioned across the ranks. Use engine.save() and engine.load().");
+    throw Error(
+        "The optimizer's state is partitioned across the ranks. Use engine.save() and engine.load().");
   }
 };
 
@@ -50,13 +51,14 @@ void noting_errors(const Core& core, const Work& work) {
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer, const World& world,
-               const Options& options) {
+Engine::Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer,
+               const World& world, const Options& options) {
   if (!model) throw std::invalid_argument("the model is null");
   const std::type_info& type = typeid(optimizer);
   auto taken = std::make_unique<TakenOver>(std::move(optimizer));
   try {
-    core_ = std::make_unique<Core>(model_source(std::move(model)), optimizer_source(*taken, type), world.job(), options);
+    core_ = std::make_unique<Core>(model_source(std::move(model)), optimizer_source(*taken, type),
+                                   world.job(), options);
   } catch (...) {
     taken->give_back(optimizer);  // NOLINT(bugprone-use-after-move): this fills it again
     throw;
@@ -76,16 +78,21 @@ void Engine::guarded(const std::function<void()>& forward) {
   });
 }
 
-at::Tensor Engine::place_tensor(const at::Tensor& tensor, const std::string& path) { return core_->place(tensor, path); }
+at::Tensor Engine::place_tensor(const at::Tensor& tensor, const std::string& path) {
+  return core_->place(tensor, path);
+}
 
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
-  noting_errors(*core_, [&] { core_->backward(loss, options, [&](const at::Tensor& seed) { loss.backward(seed); }); });
+  noting_errors(
+      *core_, [&] { core_->backward(loss, options, [&](const at::Tensor& seed) { loss.backward(seed); }); });
 }
 
 StepResult Engine::step() { return core_->step(); }
 torch::optim::Optimizer& Engine::optimizer() { return *optimizer_; }
 void Engine::set_max_grad_norm(std::optional<double> norm) { core_->set_max_grad_norm(norm); }
-void Engine::save(const std::filesystem::path& folder, const std::string& extra) { core_->save(folder, extra); }
+void Engine::save(const std::filesystem::path& folder, const std::string& extra) {
+  core_->save(folder, extra);
+}
 std::string Engine::load(const std::filesystem::path& folder) { return core_->load(folder); }
 void Engine::export_weights(const std::filesystem::path& file) { core_->export_weights(file); }
 Memory Engine::memory() const { return core_->memory(); }
@@ -103,6 +110,8 @@ Profile Engine::profile(const std::function<void()>& steps) {
   return core_->finish_profile();
 }
 
-void load_weights(torch::nn::Module& model, const std::filesystem::path& source) { read_weights(registry_of(model), source); }
+void load_weights(torch::nn::Module& model, const std::filesystem::path& source) {
+  read_weights(registry_of(model), source);
+}
 
 }  // namespace shardline

@@ -37,9 +37,7 @@ SHARDLINE_INLINE To bits_as(From from) {
 
 SHARDLINE_INLINE float widen(float x) { return x; }
 SHARDLINE_INLINE double widen(double x) { return x; }
-SHARDLINE_INLINE float widen(BFloat16 x) {
-  return bits_as<float>(static_cast<std::uint32_t>(x) << 16);
-}
+SHARDLINE_INLINE float widen(BFloat16 x) { return bits_as<float>(static_cast<std::uint32_t>(x) << 16); }
 SHARDLINE_INLINE float widen(Half x) {
   const auto bits = static_cast<std::int32_t>(x);
   const std::int32_t size = bits & 0x7fff;

@@ -49,10 +49,9 @@ SHARDLINE_INLINE Real updated(const Coefficients<Real>& c, Real weight, Real gra
 
 template <class Real>
 SHARDLINE_INLINE Coefficients<Real> rounded_to(const Coefficients<double>& c) {
-  return {Real(c.grad_scale), Real(c.l2),       Real(c.decay),        Real(c.step_size),
-          Real(c.keep1),      Real(c.take1),    Real(c.keep2),        Real(c.take2),
-          Real(c.bias2),      Real(c.eps),      Real(c.use_grad),     Real(c.use_momentum),
-          c.active};
+  return {Real(c.grad_scale), Real(c.l2),           Real(c.decay), Real(c.step_size), Real(c.keep1),
+          Real(c.take1),      Real(c.keep2),        Real(c.take2), Real(c.bias2),     Real(c.eps),
+          Real(c.use_grad),   Real(c.use_momentum), c.active};
 }
 
 /// The first half of the decision: the norm, clipping, skipping and the next loss scale.

@@ -23,7 +23,8 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 /// The launcher's variables still give the local rank and rank 0's address, if they describe this job.
 Launch launch_of_group(int rank, int size) {
   try {
-    if (Launch launch = read_launch(process_variable); launch.rank == rank && launch.size == size) return launch;
+    if (Launch launch = read_launch(process_variable); launch.rank == rank && launch.size == size)
+      return launch;
   } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): the group has met without them
   }
   Launch launch;
@@ -36,7 +37,8 @@ Launch launch_of_group(int rank, int size) {
 }
 
 World join_from_python(const WorldOptions& world, const std::optional<std::tuple<Store, int, int>>& group) {
-  const auto main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  const auto main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
   JoinOptions options{.world = world};
   options.interrupt = [main_thread] {
     if (PyThread_get_thread_ident() != main_thread || Py_IsInitialized() == 0) return;
@@ -56,13 +58,14 @@ void bind_errors(py::module_& m) {
   py::register_exception<PlacementError>(m, "PlacementError", base);
   py::register_exception<RankError>(m, "RankError", base);
   py::register_exception<CheckpointError>(m, "CheckpointError", base);
-  py::register_local_exception_translator([](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const c10::Error&) {
-      torch::translate_exception_to_python(thrown);  // keeps types such as torch.OutOfMemoryError
-    }
-  });
+  py::register_local_exception_translator(
+      [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const c10::Error&) {
+          torch::translate_exception_to_python(thrown);  // keeps types such as torch.OutOfMemoryError
+        }
+      });
 }
 
 void bind_world(py::module_& m) {
@@ -76,11 +79,15 @@ void bind_world(py::module_& m) {
       .def_property_readonly("failed", [](const World& world) { return world.job()->watchdog->failed(); })
       .def("barrier", &World::barrier, WithoutGil())
       .def("any", &World::any, WithoutGil())
-      .def("run_once", [](const World& world, const std::function<void()>& work, bool per_node, double timeout) {
-        world.run_once(work, {per_node, timeout});
-      }, WithoutGil())
+      .def(
+          "run_once",
+          [](const World& world, const std::function<void()>& work, bool per_node, double timeout) {
+            world.run_once(work, {per_node, timeout});
+          },
+          WithoutGil())
       .def("fail", &World::fail, WithoutGil());
-  m.def("join", [](const std::string& devices, bool share, double timeout, const std::optional<std::tuple<Store, int, int>>& group) {
+  m.def("join", [](const std::string& devices, bool share, double timeout,
+                   const std::optional<std::tuple<Store, int, int>>& group) {
     return join_from_python({devices, share, timeout}, group);
   });
 }
@@ -90,9 +97,13 @@ void bind_reports(py::module_& m) {
       .def_property_readonly("applied", py::cpp_function(&StepResult::applied, WithoutGil()))
       .def_property_readonly("grad_norm", py::cpp_function(&StepResult::grad_norm, WithoutGil()))
       .def_property_readonly("loss_scale", py::cpp_function(&StepResult::loss_scale, WithoutGil()))
-      .def("__repr__", [](const StepResult& r) {
-        return text("StepResult(applied={}, grad_norm={})", r.applied() ? "True" : "False", r.grad_norm());
-      }, WithoutGil());
+      .def(
+          "__repr__",
+          [](const StepResult& r) {
+            return text("StepResult(applied={}, grad_norm={})", r.applied() ? "True" : "False",
+                        r.grad_norm());
+          },
+          WithoutGil());
   py::class_<Memory>(m, "Memory", "Bytes on one rank. Activations are not counted.")
       .def_readonly("parameters", &Memory::parameters)
       .def_readonly("gradients", &Memory::gradients)
@@ -100,8 +111,8 @@ void bind_reports(py::module_& m) {
       .def_readonly("scratch", &Memory::scratch)
       .def_readonly("total", &Memory::total)
       .def("__repr__", [](const Memory& b) {
-        return text("Memory(parameters={}, gradients={}, optimizer={}, scratch={}, total={})", b.parameters, b.gradients,
-                    b.optimizer, b.scratch, b.total);
+        return text("Memory(parameters={}, gradients={}, optimizer={}, scratch={}, total={})", b.parameters,
+                    b.gradients, b.optimizer, b.scratch, b.total);
       });
   py::class_<Summary::Bucket>(m, "BucketSummary")
       .def_readonly("parameters", &Summary::Bucket::parameters)
@@ -128,7 +139,8 @@ void bind_reports(py::module_& m) {
       .def("summary", &Profile::summary, WithoutGil())
       .def("write_trace", &Profile::write_trace, WithoutGil())
       .def("write_html", &Profile::write_html, WithoutGil());
-  m.def("estimate", [](std::int64_t count, int ranks, int stage, const std::string& precision, std::int64_t bucket_bytes) {
+  m.def("estimate", [](std::int64_t count, int ranks, int stage, const std::string& precision,
+                       std::int64_t bucket_bytes) {
     return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes});
   });
 }
@@ -149,38 +161,57 @@ struct ForwardScope {
 };
 
 void bind_engine(py::module_& m) {
-  py::class_<kernels::Hyper>(m, "Hyper").def(
-      py::init<double, double, double, double, double, double, double, bool, bool, bool, bool>(), "lr"_a, "weight_decay"_a,
-      "beta1"_a = 0, "beta2"_a = 0, "eps"_a = 0, "momentum"_a = 0, "dampening"_a = 0, "adam"_a = false,
-      "decoupled"_a = false, "nesterov"_a = false, "maximize"_a = false);
-  py::class_<ForwardScope>(m, "ForwardScope").def("close", [](ForwardScope& forward) { forward.scope.reset(); });
+  py::class_<kernels::Hyper>(m, "Hyper")
+      .def(py::init<double, double, double, double, double, double, double, bool, bool, bool, bool>(), "lr"_a,
+           "weight_decay"_a, "beta1"_a = 0, "beta2"_a = 0, "eps"_a = 0, "momentum"_a = 0, "dampening"_a = 0,
+           "adam"_a = false, "decoupled"_a = false, "nesterov"_a = false, "maximize"_a = false);
+  py::class_<ForwardScope>(m, "ForwardScope").def("close", [](ForwardScope& forward) {
+    forward.scope.reset();
+  });
   py::class_<Core, std::unique_ptr<Core, DrainAndDelete>>(m, "Engine")
-      .def(py::init([](const py::object& model, const py::object& optimizer, const World& world, int stage,
-                       const std::string& precision, std::optional<double> max_grad_norm, std::int64_t bucket_bytes,
-                       const std::string& overlap, double timeout, const std::vector<std::string>& ignore,
-                       std::int64_t audit_steps, bool reduce_in_fp32) {
-        const Options options{stage, parse_precision(precision), max_grad_norm, bucket_bytes, parse_overlap(overlap),
-                              timeout, ignore, audit_steps, reduce_in_fp32};
-        auto sources = std::pair(model_source(model), optimizer_source(optimizer));
-        const py::gil_scoped_release released;
-        return new Core(std::move(sources.first), std::move(sources.second), world.job(), options);
-      }))
-      .def("begin_forward", [](Core& core) {
-        auto forward = std::make_unique<ForwardScope>();
-        forward->scope.emplace(core);
-        return forward;
-      }, WithoutGil())
+      .def(
+          py::init([](const py::object& model, const py::object& optimizer, const World& world, int stage,
+                      const std::string& precision, std::optional<double> max_grad_norm,
+                      std::int64_t bucket_bytes, const std::string& overlap, double timeout,
+                      const std::vector<std::string>& ignore, std::int64_t audit_steps, bool reduce_in_fp32) {
+            const Options options{stage,
+                                  parse_precision(precision),
+                                  max_grad_norm,
+                                  bucket_bytes,
+                                  parse_overlap(overlap),
+                                  timeout,
+                                  ignore,
+                                  audit_steps,
+                                  reduce_in_fp32};
+            auto sources = std::pair(model_source(model), optimizer_source(optimizer));
+            const py::gil_scoped_release released;
+            return new Core(std::move(sources.first), std::move(sources.second), world.job(), options);
+          }))
+      .def(
+          "begin_forward",
+          [](Core& core) {
+            auto forward = std::make_unique<ForwardScope>();
+            forward->scope.emplace(core);
+            return forward;
+          },
+          WithoutGil())
       .def("place", &Core::place, WithoutGil())
-      .def("backward", [](Core& core, const at::Tensor& loss, bool last, std::optional<double> weight,
-                          const std::function<void(std::optional<at::Tensor>)>& differentiate) {
-        core.backward(loss, {last, weight}, [&](const at::Tensor& seed) {
-          differentiate(seed.defined() ? std::optional(seed) : std::nullopt);
-        });
-      }, WithoutGil())
+      .def(
+          "backward",
+          [](Core& core, const at::Tensor& loss, bool last, std::optional<double> weight,
+             const std::function<void(std::optional<at::Tensor>)>& differentiate) {
+            core.backward(loss, {last, weight}, [&](const at::Tensor& seed) {
+              differentiate(seed.defined() ? std::optional(seed) : std::nullopt);
+            });
+          },
+          WithoutGil())
       .def("step", &Core::step, WithoutGil())
-      .def("note", [](const Core& core, const std::string& message, bool placement) {
-        core.note({placement ? Failure::Kind::placement : Failure::Kind::other, message});
-      }, WithoutGil())
+      .def(
+          "note",
+          [](const Core& core, const std::string& message, bool placement) {
+            core.note({placement ? Failure::Kind::placement : Failure::Kind::other, message});
+          },
+          WithoutGil())
       .def("save", &Core::save, WithoutGil())
       .def("load", &Core::load, WithoutGil())
       .def("export_weights", &Core::export_weights, WithoutGil())
@@ -192,21 +223,29 @@ void bind_engine(py::module_& m) {
       .def("drain", &Core::drain, WithoutGil())
       .def("ignore", &Core::ignore)
       .def("set_last", &Core::set_last)
-      .def_property("max_grad_norm", [](const Core& core) { return core.options().max_grad_norm; }, &Core::set_max_grad_norm);
+      .def_property(
+          "max_grad_norm", [](const Core& core) { return core.options().max_grad_norm; },
+          &Core::set_max_grad_norm);
 
-  m.def("linear", [](const at::Tensor& input, const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
-    return linear(input, weight, bias.value_or(at::Tensor()));
-  }, WithoutGil());
+  m.def(
+      "linear",
+      [](const at::Tensor& input, const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
+        return linear(input, weight, bias.value_or(at::Tensor()));
+      },
+      WithoutGil());
   m.def("load_weights", [](const py::object& model, const std::filesystem::path& source) {
     const Registry registry = model_source(model)->registry(true);
     const py::gil_scoped_release released;
     read_weights(registry, source);
   });
-  m.def("read_extra", [](const std::filesystem::path& folder) {
-    std::string extra;
-    as_checkpoint_error("", [&] { extra = Manifest::read(folder).extra; });
-    return extra;
-  }, WithoutGil());
+  m.def(
+      "read_extra",
+      [](const std::filesystem::path& folder) {
+        std::string extra;
+        as_checkpoint_error("", [&] { extra = Manifest::read(folder).extra; });
+        return extra;
+      },
+      WithoutGil());
 }
 
 }  // namespace

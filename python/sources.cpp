@@ -40,8 +40,10 @@ class PythonModel final : public ModelSource {
     if (with_names) {
       using Named = Rows<std::string, at::Tensor, bool>;
       const auto [parameters, buffers] = adapter_.call<std::pair<Named, Named>>("named_tensors");
-      for (const auto& [name, tensor, persistent] : parameters) registry.parameters.push_back({name, tensor, persistent});
-      for (const auto& [name, tensor, persistent] : buffers) registry.buffers.push_back({name, tensor, persistent});
+      for (const auto& [name, tensor, persistent] : parameters)
+        registry.parameters.push_back({name, tensor, persistent});
+      for (const auto& [name, tensor, persistent] : buffers)
+        registry.buffers.push_back({name, tensor, persistent});
     } else {
       using Tensors = std::vector<at::Tensor>;
       const auto [parameters, buffers] = adapter_.call<std::pair<Tensors, Tensors>>("tensors");
@@ -53,7 +55,8 @@ class PythonModel final : public ModelSource {
 
   std::vector<LooseTensor> loose() override {
     std::vector<LooseTensor> loose;
-    for (const auto& row : adapter_.call<Rows<std::string, at::Tensor, std::string, std::string, bool>>("loose")) {
+    for (const auto& row :
+         adapter_.call<Rows<std::string, at::Tensor, std::string, std::string, bool>>("loose")) {
       loose.push_back(std::make_from_tuple<LooseTensor>(row));
     }
     return loose;
@@ -87,7 +90,8 @@ class PythonOptimizer final : public OptimizerSource {
   std::vector<PriorState> state() override {
     using Moment = std::optional<at::Tensor>;
     std::vector<PriorState> states;
-    for (const auto& [parameter, steps, first, second] : adapter_.call<Rows<at::Tensor, std::int64_t, Moment, Moment>>("state")) {
+    for (const auto& [parameter, steps, first, second] :
+         adapter_.call<Rows<at::Tensor, std::int64_t, Moment, Moment>>("state")) {
       states.push_back({parameter, steps, first.value_or(at::Tensor()), second.value_or(at::Tensor())});
     }
     return states;
@@ -95,7 +99,9 @@ class PythonOptimizer final : public OptimizerSource {
 
   void clear_state() override { adapter_.call<void>("clear_state"); }
   std::string settings() override { return adapter_.call<std::string>("settings"); }
-  void set_settings(const std::string& json, bool dry_run) override { adapter_.call<void>("set_settings", json, dry_run); }
+  void set_settings(const std::string& json, bool dry_run) override {
+    adapter_.call<void>("set_settings", json, dry_run);
+  }
 
  private:
   Adapter adapter_;
@@ -103,7 +109,9 @@ class PythonOptimizer final : public OptimizerSource {
 
 }  // namespace
 
-std::unique_ptr<ModelSource> model_source(const py::object& adapter) { return std::make_unique<PythonModel>(adapter); }
+std::unique_ptr<ModelSource> model_source(const py::object& adapter) {
+  return std::make_unique<PythonModel>(adapter);
+}
 
 std::unique_ptr<OptimizerSource> optimizer_source(const py::object& adapter) {
   return std::make_unique<PythonOptimizer>(adapter);

@@ -39,8 +39,8 @@ class CpuKernels final : public Kernels {
     at::parallel_for(0, args.padded, 4 * kGrain, [&](std::int64_t begin, std::int64_t end) {
       const std::int64_t from = std::min(begin, args.count);
       kernels::cpu::pack({args.dtype, static_cast<char*>(args.to) + begin * size,
-                          static_cast<const char*>(args.from) + from * size,
-                          std::min(end, args.count) - from, end - begin, args.add});
+                          static_cast<const char*>(args.from) + from * size, std::min(end, args.count) - from,
+                          end - begin, args.add});
     });
   }
 

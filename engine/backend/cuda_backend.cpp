@@ -26,7 +26,8 @@ class CudaKernels final : public Kernels {
  private:
   /// The current stream, with its device current for as long as the launch takes.
   struct Launch {
-    explicit Launch(c10::Device device) : guard(device), stream(c10::cuda::getCurrentCUDAStream(device.index())) {}
+    explicit Launch(c10::Device device)
+        : guard(device), stream(c10::cuda::getCurrentCUDAStream(device.index())) {}
     c10::cuda::CUDAGuard guard;
     cudaStream_t stream;
   };

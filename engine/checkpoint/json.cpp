@@ -7,7 +7,8 @@
 namespace shardline {
 
 json parse_json(std::string_view source) {
-  if (std::ssize(source) > kLargestJson) throw Malformed(text("it is over the limit of {} MiB", kLargestJson >> 20));
+  if (std::ssize(source) > kLargestJson)
+    throw Malformed(text("it is over the limit of {} MiB", kLargestJson >> 20));
   int depth = 0;
   bool quoted = false;
   for (std::size_t i = 0; i < source.size(); ++i) {
@@ -23,10 +24,12 @@ json parse_json(std::string_view source) {
 }
 
 std::int64_t integer_in(const json& value, std::int64_t low, std::int64_t high) {
-  const bool whole = value.is_number_integer() && (!value.is_number_unsigned() || value.get<std::uint64_t>() <= INT64_MAX);
+  const bool whole =
+      value.is_number_integer() && (!value.is_number_unsigned() || value.get<std::uint64_t>() <= INT64_MAX);
   if (!whole || value.get<std::int64_t>() < low || value.get<std::int64_t>() > high) {
     throw Malformed(text("{} stands where a whole number from {} to {} belongs",
-                         value.is_number() ? value.dump() : std::string("a ") + value.type_name(), low, high));
+                         value.is_number() ? value.dump() : std::string("a ") + value.type_name(), low,
+                         high));
   }
   return value.get<std::int64_t>();
 }
@@ -42,10 +45,12 @@ const json& object_of(const json& value) {
 }
 
 std::vector<std::int64_t> shape_from(const json& value) {
-  if (array_of(value).size() > kMostDimensions) throw Malformed(text("a shape has over {} dimensions", kMostDimensions));
+  if (array_of(value).size() > kMostDimensions)
+    throw Malformed(text("a shape has over {} dimensions", kMostDimensions));
   std::vector<std::int64_t> shape;
   std::int64_t room = kMostElements;
-  for (const json& size : value) room /= std::max<std::int64_t>(1, shape.emplace_back(integer_in(size, 0, room)));
+  for (const json& size : value)
+    room /= std::max<std::int64_t>(1, shape.emplace_back(integer_in(size, 0, room)));
   return shape;
 }
 

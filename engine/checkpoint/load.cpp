@@ -17,7 +17,11 @@ using Entry = TrainingState::Entry;
 class Loader {
  public:
   Loader(const TrainingState& state, const fs::path& folder)
-      : state_(state), folder_(folder), stored_(folder), manifest_(stored_.manifest()), entries_(state.entries()) {}
+      : state_(state),
+        folder_(folder),
+        stored_(folder),
+        manifest_(stored_.manifest()),
+        entries_(state.entries()) {}
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
@@ -27,7 +31,8 @@ class Loader {
     for (const Entry& entry : entries_) {
       visit_needs(entry, [&](Field field, const OwnedSlice& slice) {
         const bool whole = reordered(entry);
-        stored_.verify({entry.name, field, whole ? 0 : slice.begin, whole ? entry.tensor.numel() : slice.begin + slice.count});
+        stored_.verify({entry.name, field, whole ? 0 : slice.begin,
+                        whole ? entry.tensor.numel() : slice.begin + slice.count});
       });
     }
     // Each file is checked by some rank, also where fewer load than saved. Extra ranks keep their
@@ -38,19 +43,22 @@ class Loader {
       if (file == job.rank) random_ = std::move(states);
     }
     if (random_.empty()) return;
-    if (manifest_.device != c10::DeviceTypeName(job.device.type(), true)) random_[1] = random_[1].narrow(0, 0, 0);
+    if (manifest_.device != c10::DeviceTypeName(job.device.type(), true))
+      random_[1] = random_[1].narrow(0, 0, 0);
     try_random_states();
   }
 
   void apply() {
-    const int moments = std::max(Settings::read(state_.user_optimizer, state_.parameters).moments(), saved_moments());
+    const int moments =
+        std::max(Settings::read(state_.user_optimizer, state_.parameters).moments(), saved_moments());
     std::vector<std::int64_t> steps(state_.parameters.count());
     state_.optimizer.forget();
     for (const Entry& entry : entries_) {
       if (!entry.parameter) continue;
       steps[*entry.parameter] = saved(entry).steps;
       for (const SliceIndex at : state_.parameters.plan().slices_of(*entry.parameter)) {
-        if (saved(entry).steps > 0 || entry.tensor.requires_grad()) state_.optimizer.activate(at.bucket, moments);
+        if (saved(entry).steps > 0 || entry.tensor.requires_grad())
+          state_.optimizer.activate(at.bucket, moments);
       }
     }
     for (const Entry& entry : entries_) apply(entry);
@@ -67,7 +75,9 @@ class Loader {
   }
 
  private:
-  [[nodiscard]] const SavedTensor& saved(const Entry& entry) const { return manifest_.tensors.at(entry.name); }
+  [[nodiscard]] const SavedTensor& saved(const Entry& entry) const {
+    return manifest_.tensors.at(entry.name);
+  }
   [[nodiscard]] bool reordered(const Entry& entry) const {
     return saved(entry).order != entry.description.order || !entry.tensor.is_non_overlapping_and_dense();
   }
@@ -96,18 +106,21 @@ class Loader {
   }
 
   void match_optimizer() const {
-    constexpr std::string_view kFix = "Build the optimizer as the saved run did, or take the weights alone with load_weights.";
+    constexpr std::string_view kFix =
+        "Build the optimizer as the saved run did, or take the weights alone with load_weights.";
     const std::size_t groups = json::parse(manifest_.groups).size();
     if (manifest_.optimizer != state_.optimizer_name() || groups != state_.user_optimizer.groups().size() ||
         saved_moments() > (manifest_.optimizer == "SGD" ? 1 : 2)) {
-      throw FileError(folder_, text("was saved by {} with {} groups, and this optimizer is {} with {}. {}", manifest_.optimizer,
-                                    groups, state_.optimizer_name(), state_.user_optimizer.groups().size(), kFix));
+      throw FileError(folder_, text("was saved by {} with {} groups, and this optimizer is {} with {}. {}",
+                                    manifest_.optimizer, groups, state_.optimizer_name(),
+                                    state_.user_optimizer.groups().size(), kFix));
     }
     for (const Entry& entry : entries_) {
       const int group = saved(entry).group;
       if (group >= 0 && entry.description.group >= 0 && group != entry.description.group) {
-        throw FileError(folder_, text("has {} in the optimizer's group {}, and this optimizer in group {}. {}", entry.name,
-                                      group, entry.description.group, kFix));
+        throw FileError(folder_,
+                        text("has {} in the optimizer's group {}, and this optimizer in group {}. {}",
+                             entry.name, group, entry.description.group, kFix));
       }
     }
     state_.user_optimizer.set_settings(manifest_.groups, true);
@@ -115,7 +128,10 @@ class Loader {
 
   /// This rank needs its own slices of a sharded parameter, and all of any other tensor.
   void visit_needs(const Entry& entry, c10::function_ref<void(Field, const OwnedSlice&)> visit) const {
-    if (!entry.parameter) return visit(Field::weight, {{.parameter = -1, .begin = 0, .count = entry.tensor.numel(), .offset = 0, .padded = 0}, -1});
+    if (!entry.parameter)
+      return visit(
+          Field::weight,
+          {{.parameter = -1, .begin = 0, .count = entry.tensor.numel(), .offset = 0, .padded = 0}, -1});
     for (const Field field : {Field::weight, Field::first, Field::second}) {
       if (!saved(entry).has(field) || (field != Field::weight && saved(entry).steps == 0)) continue;
       for (const OwnedSlice& slice : state_.parameters[*entry.parameter].owned) visit(field, slice);
@@ -130,11 +146,14 @@ class Loader {
     std::optional<std::pair<Field, at::Tensor>> whole;
     visit_needs(entry, [&](Field field, const OwnedSlice& slice) {
       const auto put = [&](std::int64_t at, const at::Tensor& values) {
-        if (entry.parameter) return state_.optimizer.write(slice.bucket, field, slice.offset + at - slice.begin, values);
+        if (entry.parameter)
+          return state_.optimizer.write(slice.bucket, field, slice.offset + at - slice.begin, values);
         flattened(entry.tensor, entry.description.order).narrow(0, at, values.numel()).copy_(values);
       };
-      if (!reordered(entry)) return stored_.read({entry.name, field, slice.begin, slice.begin + slice.count}, put);
-      if (!whole || whole->first != field) whole = {field, flattened(stored_.read_whole(entry.name, field), entry.description.order)};
+      if (!reordered(entry))
+        return stored_.read({entry.name, field, slice.begin, slice.begin + slice.count}, put);
+      if (!whole || whole->first != field)
+        whole = {field, flattened(stored_.read_whole(entry.name, field), entry.description.order)};
       put(slice.begin, whole->second.narrow(0, slice.begin, slice.count));
     });
   }
@@ -159,8 +178,10 @@ std::string load_checkpoint(TrainingState& state, const fs::path& folder) {
   }
   const std::vector<std::string> seen = state.comm.exchange(loader ? loader->manifest().folder : "");
   state.together([&] {
-    if (const auto other = std::ranges::find_if(seen, [&](const auto& name) { return name != seen[0]; }); other != seen.end()) {
-      throw FileError(folder, text("is not the same on rank 0 and rank {}. All ranks must pass the same path, on a shared file system.",
+    if (const auto other = std::ranges::find_if(seen, [&](const auto& name) { return name != seen[0]; });
+        other != seen.end()) {
+      throw FileError(folder, text("is not the same on rank 0 and rank {}. All ranks must pass the same "
+                                   "path, on a shared file system.",
                                    other - seen.begin()));
     }
     if (!loader) std::rethrow_exception(unreadable);

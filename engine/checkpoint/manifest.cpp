@@ -14,7 +14,9 @@ namespace {
 constexpr std::array kFieldNames{"weight", "first_moment", "second_moment"};
 constexpr std::int64_t kMostSteps = std::int64_t{1} << 53;
 
-std::uint32_t checksum_from(const json& value) { return static_cast<std::uint32_t>(integer_in(value, 0, UINT32_MAX)); }
+std::uint32_t checksum_from(const json& value) {
+  return static_cast<std::uint32_t>(integer_in(value, 0, UINT32_MAX));
+}
 
 double scale_from(const json& value) {
   const auto scale = value.get<double>();
@@ -23,11 +25,18 @@ double scale_from(const json& value) {
 }
 
 json to_json(const SavedTensor& tensor) {
-  json entry = {{"names", tensor.names}, {"buffer", tensor.is_buffer},       {"shape", tensor.shape},
-                {"order", tensor.order}, {"dtype", dtype_name(tensor.dtype)}, {"stored_dtype", dtype_name(tensor.stored_dtype)},
-                {"group", tensor.group}, {"steps", tensor.steps},            {"weight", json::array()}};
+  json entry = {{"names", tensor.names},
+                {"buffer", tensor.is_buffer},
+                {"shape", tensor.shape},
+                {"order", tensor.order},
+                {"dtype", dtype_name(tensor.dtype)},
+                {"stored_dtype", dtype_name(tensor.stored_dtype)},
+                {"group", tensor.group},
+                {"steps", tensor.steps},
+                {"weight", json::array()}};
   for (const Piece& piece : tensor.pieces) {
-    entry[kFieldNames.at(static_cast<int>(piece.field))].push_back({piece.begin, piece.end, piece.file, piece.checksum});
+    entry[kFieldNames.at(static_cast<int>(piece.field))].push_back(
+        {piece.begin, piece.end, piece.file, piece.checksum});
   }
   return entry;
 }
@@ -45,7 +54,8 @@ SavedTensor tensor_from(const json& entry, std::int64_t files, std::int64_t grou
   for (const json& d : array_of(entry.at("order"))) tensor.order.push_back(integer_in(d, 0, kMostDimensions));
   std::vector<std::int64_t> dimensions(tensor.shape.size());
   std::iota(dimensions.begin(), dimensions.end(), 0);
-  if (!std::ranges::is_permutation(tensor.order, dimensions)) throw Malformed("its order does not fit its shape");
+  if (!std::ranges::is_permutation(tensor.order, dimensions))
+    throw Malformed("its order does not fit its shape");
 
   const std::int64_t count = element_count(tensor.shape);
   for (int f = 0; f < std::ssize(kFieldNames); ++f) {
@@ -54,7 +64,8 @@ SavedTensor tensor_from(const json& entry, std::int64_t files, std::int64_t grou
     for (const json& piece : array_of(entry.at(kFieldNames[f]))) {
       const std::int64_t begin = integer_in(array_of(piece).at(0), covered, covered);
       covered = integer_in(piece.at(1), begin + 1, count);
-      tensor.pieces.push_back({static_cast<Field>(f), begin, covered, static_cast<int>(integer_in(piece.at(2), 0, files - 1)),
+      tensor.pieces.push_back({static_cast<Field>(f), begin, covered,
+                               static_cast<int>(integer_in(piece.at(2), 0, files - 1)),
                                checksum_from(piece.at(3))});
     }
     if (covered != count) throw Malformed("its pieces do not cover it");
@@ -66,9 +77,12 @@ void check_envelope(const json& root, std::string_view source) {
   if (root.at("format") != kFormatName) throw Malformed("it names another format");
   // Before the checksum, which a newer version may compute in another way.
   if (const std::int64_t version = integer_in(root.at("version"), 1, INT64_MAX); version > kFormatVersion) {
-    throw NewerFormat(text("has format version {}, which is newer than this shardline reads ({}). Upgrade shardline.", version, kFormatVersion));
+    throw NewerFormat(
+        text("has format version {}, which is newer than this shardline reads ({}). Upgrade shardline.",
+             version, kFormatVersion));
   }
-  if (crc32c(source.substr(source.find('\n') + 1)) != checksum_from(root.at("checksum"))) throw Malformed("its checksum does not match");
+  if (crc32c(source.substr(source.find('\n') + 1)) != checksum_from(root.at("checksum")))
+    throw Malformed("its checksum does not match");
 }
 
 }  // namespace
@@ -83,11 +97,15 @@ std::string Piece::key(const std::string& tensor) const {
   return text("{}/{}/{}", kFieldNames.at(static_cast<int>(field)), begin, tensor);
 }
 
-bool SavedTensor::has(Field field) const { return std::ranges::find(pieces, field, &Piece::field) != pieces.end(); }
+bool SavedTensor::has(Field field) const {
+  return std::ranges::find(pieces, field, &Piece::field) != pieces.end();
+}
 
 std::string Manifest::serialize() const {
   std::vector<std::string> lines;
-  const auto add = [&](std::string_view key, const json& value) { lines.push_back(text("\"{}\": {}", key, value.dump())); };
+  const auto add = [&](std::string_view key, const json& value) {
+    lines.push_back(text("\"{}\": {}", key, value.dump()));
+  };
   add("folder", folder);
   add("steps", progress.steps);
   add("stage", stage);
@@ -95,17 +113,21 @@ std::string Manifest::serialize() const {
   add("device", device);
   add("optimizer", optimizer);
   add("groups", json::parse(groups));
-  add("loss_scale", {{"scale", loss_scale}, {"good_steps", good_steps}, {"weight_unit", progress.weight_unit}});
+  add("loss_scale",
+      {{"scale", loss_scale}, {"good_steps", good_steps}, {"weight_unit", progress.weight_unit}});
   add("extra", extra);
   json list = json::array();
   for (const SavedFile& file : files) {
-    list.push_back({{"bytes", file.bytes}, {"header", file.header_checksum}, {"random", file.random_checksums}});
+    list.push_back(
+        {{"bytes", file.bytes}, {"header", file.header_checksum}, {"random", file.random_checksums}});
   }
   add("files", list);
   std::vector<std::string> entries;
-  for (const auto& [name, tensor] : tensors) entries.push_back(json(name).dump() + ": " + to_json(tensor).dump());
+  for (const auto& [name, tensor] : tensors)
+    entries.push_back(json(name).dump() + ": " + to_json(tensor).dump());
   const std::string body = joined(lines, ",\n") + ",\n\"tensors\": {\n" + joined(entries, ",\n") + "\n}}\n";
-  return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName, kFormatVersion, crc32c(body), body);
+  return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName, kFormatVersion,
+              crc32c(body), body);
 }
 
 Manifest Manifest::parse(std::string_view source) {
@@ -130,7 +152,8 @@ Manifest Manifest::parse(std::string_view source) {
     parse_json(m.extra);
     for (const json& file : array_of(root.at("files"))) {
       m.files.push_back({integer_in(file.at("bytes"), 0, INT64_MAX), checksum_from(file.at("header")), {}});
-      for (std::size_t k = 0; k < kRandomKeys.size(); ++k) m.files.back().random_checksums.push_back(checksum_from(file.at("random").at(k)));
+      for (std::size_t k = 0; k < kRandomKeys.size(); ++k)
+        m.files.back().random_checksums.push_back(checksum_from(file.at("random").at(k)));
     }
     std::set<std::string> names;
     for (const auto& [name, entry] : object_of(root.at("tensors")).items()) {
@@ -153,7 +176,8 @@ Manifest Manifest::read(const std::filesystem::path& checkpoint) {
     throw FileError(checkpoint, text("holds no checkpoint: it has no {}.", kManifestName));
   }
   const File file = File::open(path, false);
-  if (file.size() > kLargestJson) throw FileError(path, text("is over the limit of {} MiB.", kLargestJson >> 20));
+  if (file.size() > kLargestJson)
+    throw FileError(path, text("is over the limit of {} MiB.", kLargestJson >> 20));
   try {
     return parse(file.read(0, file.size()));
   } catch (const NewerFormat& error) {

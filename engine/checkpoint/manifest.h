@@ -31,17 +31,19 @@ struct Piece {
 
   /// Its name inside the file.
   [[nodiscard]] std::string key(const std::string& tensor) const;
-  static void fields(auto& self, auto& visit) { visit(self.field, self.begin, self.end, self.file, self.checksum); }
+  static void fields(auto& self, auto& visit) {
+    visit(self.field, self.begin, self.end, self.file, self.checksum);
+  }
 };
 
 struct SavedTensor {
   std::vector<std::string> names;  ///< In the model's state dict: several if tied, none if outside.
   bool is_buffer = false;
   std::vector<std::int64_t> shape;
-  std::vector<std::int64_t> order;  ///< Of the dimensions, in which ranges count the elements.
+  std::vector<std::int64_t> order;             ///< Of the dimensions, in which ranges count the elements.
   c10::ScalarType dtype = c10::kFloat;         ///< In the model.
   c10::ScalarType stored_dtype = c10::kFloat;  ///< In the files.
-  int group = -1;                   ///< Negative outside the optimizer.
+  int group = -1;                              ///< Negative outside the optimizer.
   std::int64_t steps = 0;
   std::vector<Piece> pieces;  ///< Sorted. Those of a field cover the tensor exactly, or are absent.
 
@@ -53,7 +55,9 @@ struct SavedFile {
   std::uint32_t header_checksum = 0;
   std::vector<std::uint32_t> random_checksums;  ///< For each of kRandomKeys.
 
-  static void fields(auto& self, auto& visit) { visit(self.bytes, self.header_checksum, self.random_checksums); }
+  static void fields(auto& self, auto& visit) {
+    visit(self.bytes, self.header_checksum, self.random_checksums);
+  }
 };
 
 inline constexpr std::array kRandomKeys{"random/cpu", "random/device", "random/host"};
@@ -70,8 +74,8 @@ struct Manifest {
   std::map<std::string, SavedTensor> tensors;
   int stage = 0;
   std::string precision;
-  std::string device;     ///< Its type, which the device's random state belongs to.
-  std::string optimizer;  ///< "Adam", "AdamW" or "SGD".
+  std::string device;         ///< Its type, which the device's random state belongs to.
+  std::string optimizer;      ///< "Adam", "AdamW" or "SGD".
   std::string groups = "[]";  ///< JSON.
   RunProgress progress;
   double loss_scale = 1;

@@ -39,7 +39,8 @@ struct StoredTensor {
 };
 
 /// Throws Malformed unless the header's tensors fill exactly `data_bytes`.
-std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view header, std::int64_t data_bytes);
+std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view header,
+                                                             std::int64_t data_bytes);
 
 /// Every error is a FileError.
 class SafetensorsFile {

@@ -30,7 +30,8 @@ struct Receipt {
 
 bool is_rank_file(const std::string& name) {
   const std::string digits = name.size() > 5 ? name.substr(5, name.find('.') - 5) : "";
-  return !digits.empty() && digits.size() < 9 && digits.find_first_not_of("0123456789") == std::string::npos &&
+  return !digits.empty() && digits.size() < 9 &&
+         digits.find_first_not_of("0123456789") == std::string::npos &&
          name == rank_file_name(std::stoi(digits));
 }
 
@@ -54,7 +55,8 @@ void remove_data(const fs::path& checkpoint, const std::function<bool(const std:
 void remove_leftovers(const fs::path& checkpoint) {
   std::string in_use;
   try {
-    if (fs::exists(fs::symlink_status(checkpoint / kManifestName))) in_use = Manifest::read(checkpoint).folder;
+    if (fs::exists(fs::symlink_status(checkpoint / kManifestName)))
+      in_use = Manifest::read(checkpoint).folder;
   } catch (const std::runtime_error&) {
     return;
   }
@@ -65,7 +67,8 @@ void require_ours(const fs::path& manifest) {
   if (std::error_code error; !fs::exists(fs::symlink_status(manifest, error))) return;
   const File file = File::open(manifest, false);
   if (file.read(0, std::min<std::int64_t>(file.size(), 1 << 16)).find(kFormatName) == std::string::npos) {
-    throw FileError(manifest, "is not shardline's, and a save would replace it. Move it, or save in another folder.");
+    throw FileError(manifest,
+                    "is not shardline's, and a save would replace it. Move it, or save in another folder.");
   }
 }
 
@@ -75,7 +78,10 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
   Receipt receipt;
   std::vector<OutgoingTensor> tensors;
   const auto add = [&](const TrainingState::Entry& entry, Piece piece, Producer produce) {
-    tensors.push_back({piece.key(entry.name), entry.description.stored_dtype, {piece.end - piece.begin}, std::move(produce)});
+    tensors.push_back({piece.key(entry.name),
+                       entry.description.stored_dtype,
+                       {piece.end - piece.begin},
+                       std::move(produce)});
     receipt.pieces.push_back({entry.name, piece});
   };
   int turn = 0;
@@ -84,7 +90,8 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
       // Ranks take turns at what they all hold alike. Rank 0 speaks for what may differ.
       const bool alike = !entry.description.is_buffer && !is_ignored(entry.name, state.options.ignore);
       if (job.rank == (alike ? turn++ % job.size : 0) && entry.tensor.numel() > 0) {
-        add(entry, {Field::weight, 0, entry.tensor.numel(), job.rank}, producer_of([&] { return entry.tensor; }, entry.description.order));
+        add(entry, {Field::weight, 0, entry.tensor.numel(), job.rank},
+            producer_of([&] { return entry.tensor; }, entry.description.order));
       }
       continue;
     }
@@ -92,15 +99,17 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
       const int moments = steps[*entry.parameter] > 0 ? state.optimizer.moments(slice.bucket) : 0;
       for (int f = 0; f <= moments; ++f) {
         const auto field = static_cast<Field>(f);
-        add(entry, {field, slice.begin, slice.begin + slice.count, job.rank}, [&, field](std::int64_t at, std::int64_t count) {
-          return state.optimizer.read(slice.bucket, field, slice.offset + at, count);
-        });
+        add(entry, {field, slice.begin, slice.begin + slice.count, job.rank},
+            [&, field](std::int64_t at, std::int64_t count) {
+              return state.optimizer.read(slice.bucket, field, slice.offset + at, count);
+            });
       }
     }
   }
   const std::vector<at::Tensor> random = state.random_states();
   for (std::size_t k = 0; k < random.size(); ++k) {
-    tensors.push_back({kRandomKeys.at(k), c10::kByte, {random[k].numel()}, producer_of([&, k] { return random[k]; }, {0})});
+    tensors.push_back(
+        {kRandomKeys.at(k), c10::kByte, {random[k].numel()}, producer_of([&, k] { return random[k]; }, {0})});
   }
 
   File file = File::create(data / rank_file_name(job.rank));
@@ -109,7 +118,8 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
   file.commit();
   sync_folder(data);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    (i < receipt.pieces.size() ? receipt.pieces[i].piece.checksum : receipt.file.random_checksums.emplace_back()) = tensors[i].checksum;
+    (i < receipt.pieces.size() ? receipt.pieces[i].piece.checksum
+                               : receipt.file.random_checksums.emplace_back()) = tensors[i].checksum;
   }
   return receipt;
 }
@@ -134,7 +144,8 @@ Manifest describe(const TrainingState& state, const std::vector<TrainingState::E
     for (const auto& [tensor, piece] : receipt.pieces) m.tensors[tensor].pieces.push_back(piece);
   }
   for (SavedTensor& tensor : std::views::values(m.tensors)) {
-    std::ranges::sort(tensor.pieces, {}, [](const Piece& piece) { return std::pair(piece.field, piece.begin); });
+    std::ranges::sort(tensor.pieces, {},
+                      [](const Piece& piece) { return std::pair(piece.field, piece.begin); });
   }
   return m;
 }
@@ -144,7 +155,8 @@ void switch_to(const Manifest& manifest, const fs::path& checkpoint) {
   try {
     Manifest::parse(content);
   } catch (const Malformed& error) {
-    throw FileError(checkpoint / kManifestName, text("could not be loaded again, so it was not written: {}.", error.what()));
+    throw FileError(checkpoint / kManifestName,
+                    text("could not be loaded again, so it was not written: {}.", error.what()));
   }
   File next = File::create(checkpoint / manifest.folder / kNextManifest);
   next.append(content);
@@ -157,7 +169,8 @@ void switch_to(const Manifest& manifest, const fs::path& checkpoint) {
 
 void save_checkpoint(const TrainingState& state, const fs::path& folder, const std::string& extra) {
   const bool leads = state.comm.job().rank == 0;
-  const std::string name = state.comm.exchange(leads ? std::string(kDataFolderPrefix) + random_token() : "").front();
+  const std::string name =
+      state.comm.exchange(leads ? std::string(kDataFolderPrefix) + random_token() : "").front();
   const fs::path data = folder / name;
   std::vector<TrainingState::Entry> entries;
   std::vector<std::int64_t> steps;
@@ -180,7 +193,9 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
     Receipt receipt;
     state.together([&] {
       if (std::error_code error; !fs::is_directory(data, error)) {
-        throw FileError(folder, "is not the folder that rank 0 saves in. All ranks must pass the same path, on a shared file system.");
+        throw FileError(folder,
+                        "is not the folder that rank 0 saves in. All ranks must pass the same path, on a "
+                        "shared file system.");
       }
       receipt = write_shard(state, entries, steps, data);
     });

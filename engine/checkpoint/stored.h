@@ -34,7 +34,8 @@ class StoredCheckpoint {
  private:
   const SafetensorsFile& open(int file);
   /// Calls `visit` with each piece that holds any of the range, and where it is.
-  void locate(const Range& range, c10::function_ref<void(const Piece&, const SafetensorsFile&, const StoredTensor&)> visit);
+  void locate(const Range& range,
+              c10::function_ref<void(const Piece&, const SafetensorsFile&, const StoredTensor&)> visit);
 
   std::filesystem::path folder_;
   Manifest manifest_;

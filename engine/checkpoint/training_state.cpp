@@ -25,7 +25,8 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
   std::vector<Entry> entries;
   std::unordered_map<const void*, std::size_t> indices;
   const Settings settings = Settings::read(user_optimizer, parameters);
-  const auto add = [&](const std::string& name, const at::Tensor& tensor, std::optional<int> p) -> SavedTensor& {
+  const auto add = [&](const std::string& name, const at::Tensor& tensor,
+                       std::optional<int> p) -> SavedTensor& {
     const auto [at, fresh] = indices.emplace(tensor.unsafeGetTensorImpl(), entries.size());
     if (!fresh) return entries[at->second].description;
     require_storable(name, tensor);
@@ -58,7 +59,8 @@ std::string TrainingState::optimizer_name() const {
 std::vector<at::Tensor> TrainingState::random_states() const {
   const c10::Device device = comm.job().device;
   std::vector<at::Tensor> states;
-  for (at::Generator generator : {generator_of(c10::kCPU), device.is_cpu() ? at::Generator() : generator_of(device)}) {
+  for (at::Generator generator :
+       {generator_of(c10::kCPU), device.is_cpu() ? at::Generator() : generator_of(device)}) {
     if (!generator.defined()) {
       states.push_back(bytes_tensor(""));
       continue;

@@ -30,9 +30,11 @@ void as_checkpoint_error(std::string_view where, const std::function<void()>& wo
 }
 
 void require_storable(const std::string& name, const at::Tensor& tensor) {
-  if (tensor.layout() != c10::kStrided || tensor.is_meta() || tensor.key_set().has(c10::DispatchKey::Python) ||
-      dtype_name(tensor.scalar_type()).empty()) {
-    throw Error(text("{} is not a dense tensor of a dtype that safetensors has. Make it a buffer with persistent=False.", name));
+  if (tensor.layout() != c10::kStrided || tensor.is_meta() ||
+      tensor.key_set().has(c10::DispatchKey::Python) || dtype_name(tensor.scalar_type()).empty()) {
+    throw Error(text(
+        "{} is not a dense tensor of a dtype that safetensors has. Make it a buffer with persistent=False.",
+        name));
   }
 }
 
@@ -43,7 +45,8 @@ void require_same_shapes(const Shapes& model, const Shapes& stored, const std::f
     if (found == stored.end()) {
       problems.push_back(text("it lacks {}", name));
     } else if (found->second != shape) {
-      problems.push_back(text("{} is {} there and {} here", name, shape_text(found->second), shape_text(shape)));
+      problems.push_back(
+          text("{} is {} there and {} here", name, shape_text(found->second), shape_text(shape)));
     }
   }
   for (const auto& [name, shape] : stored) {
@@ -52,12 +55,14 @@ void require_same_shapes(const Shapes& model, const Shapes& stored, const std::f
   if (problems.empty()) return;
   const std::size_t count = problems.size();
   problems.resize(std::min<std::size_t>(count, 4));
-  throw FileError(source, text("is of another model: {}{}. Build the model as it was when saved.", joined(problems, "; "),
-                               count > problems.size() ? text("; and {} more", count - problems.size()) : ""));
+  throw FileError(
+      source, text("is of another model: {}{}. Build the model as it was when saved.", joined(problems, "; "),
+                   count > problems.size() ? text("; and {} more", count - problems.size()) : ""));
 }
 
 Producer producer_of(std::function<at::Tensor()> get, std::vector<std::int64_t> order) {
-  return [get = std::move(get), order = std::move(order), flat = at::Tensor()](std::int64_t at, std::int64_t count) mutable {
+  return [get = std::move(get), order = std::move(order), flat = at::Tensor()](std::int64_t at,
+                                                                               std::int64_t count) mutable {
     if (at == 0) flat = flattened(get(), order);
     at::Tensor part = flat.narrow(0, at, count);
     if (at + count == flat.numel()) flat.reset();
@@ -69,7 +74,8 @@ Weights weights_of(const Registry& registry) {
   Weights weights;
   for (const NamedTensor& entry : state_dict(registry)) {
     require_storable(entry.name, entry.tensor);
-    weights[entry.name] = {entry.tensor.scalar_type(), entry.tensor.sizes().vec(), [tensor = entry.tensor] { return tensor; }};
+    weights[entry.name] = {entry.tensor.scalar_type(), entry.tensor.sizes().vec(),
+                           [tensor = entry.tensor] { return tensor; }};
   }
   return weights;
 }
@@ -79,8 +85,9 @@ Weights weights_in(const std::filesystem::path& source) {
   if (std::error_code error; !std::filesystem::is_directory(source, error)) {
     const auto file = std::make_shared<SafetensorsFile>(File::open(source, true));
     for (const auto& [name, stored] : file->tensors()) {
-      weights[name] = {stored.dtype, stored.shape,
-                       [file, &tensor = stored] { return file->read(tensor, 0, element_count(tensor.shape)).view(tensor.shape); }};
+      weights[name] = {stored.dtype, stored.shape, [file, &tensor = stored] {
+                         return file->read(tensor, 0, element_count(tensor.shape)).view(tensor.shape);
+                       }};
     }
     return weights;
   }
@@ -88,7 +95,8 @@ Weights weights_in(const std::filesystem::path& source) {
   for (const auto& [key, saved] : checkpoint->manifest().tensors) {
     checkpoint->verify({key, Field::weight, 0, element_count(saved.shape)});
     for (const std::string& name : saved.names) {
-      weights[name] = {saved.dtype, saved.shape, [checkpoint, &tensor = key] { return checkpoint->read_whole(tensor, Field::weight); }};
+      weights[name] = {saved.dtype, saved.shape,
+                       [checkpoint, &tensor = key] { return checkpoint->read_whole(tensor, Field::weight); }};
     }
   }
   return weights;

@@ -19,16 +19,19 @@ void print_members(const Job& job) {
   std::vector<std::vector<std::string>> rows{{"rank", "host", "local", "device", "UUID", "from"}};
   for (int rank = 0; rank < job.size; ++rank) {
     const Member& m = job.members[rank];
-    rows.push_back({std::to_string(rank), m.host, std::to_string(m.local_rank), m.device, m.uuid.empty() ? "-" : m.uuid, m.sources});
+    rows.push_back({std::to_string(rank), m.host, std::to_string(m.local_rank), m.device,
+                    m.uuid.empty() ? "-" : m.uuid, m.sources});
   }
-  std::cout << table_text(rows) << std::endl;  // NOLINT(performance-avoid-endl): shown even if what follows stalls
+  std::cout << table_text(rows)
+            << std::endl;  // NOLINT(performance-avoid-endl): shown even if what follows stalls
 }
 
 class Checkup {
  public:
   Checkup(const World& world, std::int64_t bytes, const Options& options)
       : job_(*world.job()),
-        count_(std::max<std::int64_t>(1, bytes / 4 / (job_.size * kernels::kPack)) * job_.size * kernels::kPack),
+        count_(std::max<std::int64_t>(1, bytes / 4 / (job_.size * kernels::kPack)) * job_.size *
+               kernels::kPack),
         comm_(world.job(), options, 4 * count_),
         whole_(comm_.kernels().allocate(DType::f32, count_)),
         pattern_(at::arange(count_).remainder(13).to(job_.device, c10::kFloat)),
@@ -41,16 +44,20 @@ class Checkup {
                   comm_.kernels().allocate(DType::f64, comm_.kernels().partials())};
     const at::Tensor shards = pattern_.view({job_.size, -1});
     const at::Tensor ranks = at::arange(job_.size, pattern_.options()).unsqueeze(1);
-    check("reduce_scatter", [&] { comm_.reduce_scatter(-1, whole_, sum, *done_); }, sum.shard, shards[job_.rank] * job_.size + ranks.sum());
+    check(
+        "reduce_scatter", [&] { comm_.reduce_scatter(-1, whole_, sum, *done_); }, sum.shard,
+        shards[job_.rank] * job_.size + ranks.sum());
     check("all_gather", [&] { comm_.all_gather(-1, whole_, *done_); }, whole_, (shards + ranks).flatten());
     check("broadcast", [&] { comm_.broadcast(whole_); }, whole_, pattern_);
-    return text("{} of fp32 over {}, best of {}:\n", bytes_text(static_cast<double>(whole_.bytes())), comm_.group().name(), kRounds) +
+    return text("{} of fp32 over {}, best of {}:\n", bytes_text(static_cast<double>(whole_.bytes())),
+                comm_.group().name(), kRounds) +
            table_text(rows_);
   }
 
  private:
   /// Each rank contributes the pattern plus its rank: small whole numbers, whose sums are exact.
-  void check(const std::string& name, const std::function<void()>& collective, const View& result, const at::Tensor& expected) {
+  void check(const std::string& name, const std::function<void()>& collective, const View& result,
+             const at::Tensor& expected) {
     double best = HUGE_VAL;
     for (int round = 0; round < kRounds; ++round) {
       whole_.tensor().copy_(pattern_ + job_.rank);
@@ -62,11 +69,13 @@ class Checkup {
       comm_.streams().drain();
       best = std::min(best, std::ranges::max(comm_.exchange(seconds_now() - start)));
       comm_.together([&] {
-        if (!result.tensor().equal(expected)) throw Error(text("{} gave rank {} wrong values.", name, job_.rank));
+        if (!result.tensor().equal(expected))
+          throw Error(text("{} gave rank {} wrong values.", name, job_.rank));
       });
     }
     const double sent = static_cast<double>(whole_.bytes()) * (job_.size - 1) / job_.size;
-    rows_.push_back({name, "correct", text("{:.2f} ms", 1e3 * best), job_.size > 1 ? bytes_text(sent / best) + "/s for each rank" : "no peers"});
+    rows_.push_back({name, "correct", text("{:.2f} ms", 1e3 * best),
+                     job_.size > 1 ? bytes_text(sent / best) + "/s for each rank" : "no peers"});
   }
 
   Job& job_;
@@ -95,7 +104,8 @@ int doctor_command(const Arguments& arguments) {
   return launch(static_cast<int>(ranks), [&] {
     const World world = World::from_environment(options);
     if (world.rank() == 0) print_members(*world.job());
-    const std::string report = Checkup(world, bytes, {.timeout = options.timeout > 0 ? options.timeout : 60}).run();
+    const std::string report =
+        Checkup(world, bytes, {.timeout = options.timeout > 0 ? options.timeout : 60}).run();
     if (world.rank() == 0) std::cout << report;
     return 0;
   });

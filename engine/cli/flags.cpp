@@ -35,16 +35,20 @@ std::optional<double> quantity(const std::string& typed, const Units& units) {
   double value = 0;
   const auto [stop, error] = std::from_chars(plain->data(), plain->data() + plain->size(), value);
   std::string unit = split_at(stop, '\0').front();
-  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  if (error != std::errc() || !std::isfinite(value) || (!unit.empty() && !units.contains(unit))) return std::nullopt;
+  std::ranges::transform(unit, unit.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  if (error != std::errc() || !std::isfinite(value) || (!unit.empty() && !units.contains(unit)))
+    return std::nullopt;
   return unit.empty() ? value : value * units.at(unit);
 }
 
-std::int64_t whole_quantity(const std::string& flag, const std::string& typed, const Units& units, std::string_view examples) {
+std::int64_t whole_quantity(const std::string& flag, const std::string& typed, const Units& units,
+                            std::string_view examples) {
   const auto value = quantity(typed, units);
   const bool has_unit = !quantity(typed, {});
   if (!value || *value < 1 || *value > 1e18 || (!has_unit && *value != std::floor(*value))) {
-    throw std::invalid_argument(text("{} needs a value such as {}, not '{}'", flag, examples, printable(typed)));
+    throw std::invalid_argument(
+        text("{} needs a value such as {}, not '{}'", flag, examples, printable(typed)));
   }
   return std::llround(*value);
 }
@@ -52,7 +56,8 @@ std::int64_t whole_quantity(const std::string& flag, const std::string& typed, c
 }  // namespace
 
 std::int64_t parse_count(const std::string& flag, const std::string& typed) {
-  return whole_quantity(flag, typed, {{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}}, "7.5B, 7.5e9 or 7,500,000,000");
+  return whole_quantity(flag, typed, {{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}},
+                        "7.5B, 7.5e9 or 7,500,000,000");
 }
 
 std::int64_t parse_bytes(const std::string& flag, const std::string& typed) {
@@ -67,16 +72,20 @@ std::int64_t parse_bytes(const std::string& flag, const std::string& typed) {
 
 Flags& Flags::add(std::string name, std::string& value, std::string help) {
   if (!value.empty()) help += text(" (default {})", value);
-  flags_.push_back({std::move(name), std::move(help), true, [&value](const std::string& typed) { value = typed; }});
+  flags_.push_back(
+      {std::move(name), std::move(help), true, [&value](const std::string& typed) { value = typed; }});
   return *this;
 }
 
-Flags& Flags::add(std::string name, std::int64_t& value, std::int64_t low, std::int64_t high, std::string help) {
+Flags& Flags::add(std::string name, std::int64_t& value, std::int64_t low, std::int64_t high,
+                  std::string help) {
   if (value >= low) help += text(" (default {})", value);
   flags_.push_back({name, std::move(help), true, [&value, name, low, high](const std::string& typed) {
                       const auto number = quantity(typed, {});
-                      if (!number || *number != std::floor(*number) || *number < static_cast<double>(low) || *number > static_cast<double>(high)) {
-                        throw std::invalid_argument(text("{} needs a whole number from {} to {}, not '{}'", name, low, high, printable(typed)));
+                      if (!number || *number != std::floor(*number) || *number < static_cast<double>(low) ||
+                          *number > static_cast<double>(high)) {
+                        throw std::invalid_argument(text("{} needs a whole number from {} to {}, not '{}'",
+                                                         name, low, high, printable(typed)));
                       }
                       value = static_cast<std::int64_t>(*number);
                     }});
@@ -88,13 +97,16 @@ Flags& Flags::add(std::string name, double& positive, std::string help) {
   flags_.push_back({name, std::move(help), true, [&positive, name](const std::string& typed) {
                       // A comma here is more likely a decimal point than a separator of thousands.
                       positive = typed.find(',') == std::string::npos ? quantity(typed, {}).value_or(0) : 0;
-                      if (positive <= 0) throw std::invalid_argument(text("{} needs a positive number such as 0.5, not '{}'", name, printable(typed)));
+                      if (positive <= 0)
+                        throw std::invalid_argument(
+                            text("{} needs a positive number such as 0.5, not '{}'", name, printable(typed)));
                     }});
   return *this;
 }
 
 Flags& Flags::add(std::string name, bool& present, std::string help) {
-  flags_.push_back({std::move(name), std::move(help), false, [&present](const std::string& /*typed*/) { present = true; }});
+  flags_.push_back({std::move(name), std::move(help), false,
+                    [&present](const std::string& /*typed*/) { present = true; }});
   return *this;
 }
 
@@ -109,7 +121,9 @@ std::string Flags::help() const {
 }
 
 bool Flags::parse(const std::vector<std::string>& arguments) const {
-  const auto refuse = [&](const std::string& problem) { return std::invalid_argument(text("{}; see {} --help", printable(problem), command_)); };
+  const auto refuse = [&](const std::string& problem) {
+    return std::invalid_argument(text("{}; see {} --help", printable(problem), command_));
+  };
   const auto is_positional = [](const Flag& flag) { return !flag.name.starts_with("--"); };
   auto positional = std::ranges::find_if(flags_, is_positional);
   for (std::size_t i = 0; i < arguments.size(); ++i) {

@@ -10,7 +10,8 @@ namespace shardline {
 
 class Flags {
  public:
-  Flags(std::string command, std::string purpose) : command_(std::move(command)), purpose_(std::move(purpose)) {}
+  Flags(std::string command, std::string purpose)
+      : command_(std::move(command)), purpose_(std::move(purpose)) {}
 
   // The variable's present value is the default. A name without dashes is a required positional.
   Flags& add(std::string name, std::string& value, std::string help);

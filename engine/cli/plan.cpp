@@ -28,13 +28,15 @@ std::string count_text(std::int64_t count) {
 void for_each_setting(const std::function<void(std::vector<std::string>, Precision, int)>& visit) {
   for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::fp16}) {
     for (const int stage : {0, 1, 2}) {
-      visit({std::string(name_of(precision)), stage == 0 ? "unsharded" : text("stage {}", stage)}, precision, stage);
+      visit({std::string(name_of(precision)), stage == 0 ? "unsharded" : text("stage {}", stage)}, precision,
+            stage);
     }
   }
 }
 
 std::vector<std::int64_t> tensor_sizes(const std::string& params) {
-  if (std::error_code error; !params.ends_with(".safetensors") && !std::filesystem::is_regular_file(params, error)) {
+  if (std::error_code error;
+      !params.ends_with(".safetensors") && !std::filesystem::is_regular_file(params, error)) {
     return {parse_count("--params", params)};
   }
   std::vector<std::int64_t> sizes;
@@ -50,19 +52,23 @@ void print_memory(const std::vector<std::int64_t>& sizes, const EstimateOptions&
   std::int64_t count = 0;
   for (const std::int64_t size : sizes) count += size;
   estimate(count, options);  // refuses what is past its limits
-  Rows rows{{"precision", "sharding", "parameters", "gradients", "optimizer", "model state", "scratch", "total", "sent per step"}};
+  Rows rows{{"precision", "sharding", "parameters", "gradients", "optimizer", "model state", "scratch",
+             "total", "sent per step"}};
   for_each_setting([&](std::vector<std::string> row, Precision precision, int stage) {
     std::vector<TensorSpec> tensors;
     tensors.reserve(sizes.size());
     for (const std::int64_t size : sizes) tensors.push_back({size, dtype_of(precision)});
     const Plan plan(tensors, options.ranks, options.bucket_bytes);
     const Memory m = estimate(plan, stage);
-    for (const std::int64_t bytes : {m.parameters, m.gradients, m.optimizer, m.total - m.scratch, m.scratch, m.total, traffic_bytes(plan)}) {
+    for (const std::int64_t bytes : {m.parameters, m.gradients, m.optimizer, m.total - m.scratch, m.scratch,
+                                     m.total, traffic_bytes(plan)}) {
       row.push_back(size_text(bytes));
     }
     rows.push_back(std::move(row));
   });
-  std::cout << text("{} parameters with Adam on {} ranks, for each rank:\n\n", count_text(count), options.ranks) << table_text(rows) << "\n";
+  std::cout << text("{} parameters with Adam on {} ranks, for each rank:\n\n", count_text(count),
+                    options.ranks)
+            << table_text(rows) << "\n";
 }
 
 void print_largest(std::int64_t memory, EstimateOptions options) {
@@ -78,7 +84,9 @@ void print_largest(std::int64_t memory, EstimateOptions options) {
     row.push_back(count_text(fits));
     rows.push_back(std::move(row));
   });
-  std::cout << text("Parameters that fit in {} for each of {} ranks, with Adam:\n\n", size_text(memory), options.ranks) << table_text(rows) << "\n";
+  std::cout << text("Parameters that fit in {} for each of {} ranks, with Adam:\n\n", size_text(memory),
+                    options.ranks)
+            << table_text(rows) << "\n";
 }
 
 }  // namespace
@@ -88,21 +96,26 @@ int plan_command(const Arguments& arguments) {
   std::string memory;
   std::string bucket;
   std::int64_t ranks = 1;
-  Flags flags("shardline plan", "Predicts memory and traffic for each rank. Give --params, --memory or both.");
+  Flags flags("shardline plan",
+              "Predicts memory and traffic for each rank. Give --params, --memory or both.");
   flags.add("--params", params, "the model's size, such as 7.5B, or a .safetensors file")
       .add("--ranks", ranks, 1, 1 << 20, "ranks to train on")
       .add("--memory", memory, "memory of one device, such as 80GB: prints the largest model that fits")
       .add("--bucket-bytes", bucket, "bucket size, such as 64MB; by default it follows the model");
   if (!flags.parse(arguments)) return 0;
-  if (params.empty() && memory.empty()) throw std::invalid_argument("give --params or --memory; see shardline plan --help");
-  const EstimateOptions options{.ranks = static_cast<int>(ranks), .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket)};
+  if (params.empty() && memory.empty())
+    throw std::invalid_argument("give --params or --memory; see shardline plan --help");
+  const EstimateOptions options{.ranks = static_cast<int>(ranks),
+                                .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket)};
   const std::int64_t capacity = memory.empty() ? 0 : parse_bytes("--memory", memory);
   if (!memory.empty() && (capacity < 1000 || capacity > 10'000'000'000'000)) {
-    throw std::invalid_argument(text("--memory is one device's, from 1kB to 10TB with its unit, not '{}'", printable(memory)));
+    throw std::invalid_argument(
+        text("--memory is one device's, from 1kB to 10TB with its unit, not '{}'", printable(memory)));
   }
   if (!params.empty()) print_memory(tensor_sizes(params), options);
   if (!memory.empty()) print_largest(capacity, options);
-  std::cout << "Activations are not counted, nor what CUDA and NCCL keep for themselves. Leave room for them.\n";
+  std::cout
+      << "Activations are not counted, nor what CUDA and NCCL keep for themselves. Leave room for them.\n";
   return 0;
 }
 

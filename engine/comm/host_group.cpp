@@ -21,7 +21,9 @@ class LoneGroup final : public Group {
 class StagedGroup final : public Group {
  public:
   StagedGroup(Job& job, Kernels& kernels, const GroupOptions& options)
-      : job_(job), kernels_(kernels), host_(host_group(job, options)),
+      : job_(job),
+        kernels_(kernels),
+        host_(host_group(job, options)),
         name_(text("{} through the host", host_->name())) {}
 
   void reduce_scatter(const View& whole, const Sum& sum) override {

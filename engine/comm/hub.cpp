@@ -52,7 +52,8 @@ void Hub::run(const std::stop_token& stop) {
     if (!links_.front() && stop.stop_requested()) break;
   }
   // Closing a socket with unread input would discard what is still on its way out.
-  for (const double deadline = seconds_now() + 2; std::ranges::any_of(links_, is_open) && seconds_now() < deadline;) {
+  for (const double deadline = seconds_now() + 2;
+       std::ranges::any_of(links_, is_open) && seconds_now() < deadline;) {
     for (const auto& link : links_) {
       if (link && !link->has_unsent()) link->finish();
     }

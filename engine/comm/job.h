@@ -1,7 +1,6 @@
 #pragma once
 
 #include <c10/core/Device.h>
-
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "engine/comm/watchdog.h"

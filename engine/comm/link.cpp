@@ -87,9 +87,7 @@ Descriptor listen_on(int port, bool loopback_only) {
   throw std::system_error(errno, std::generic_category());
 }
 
-int port_of(const Descriptor& socket) {
-  return std::stoi(name_of(socket.get(), &::getsockname, true));
-}
+int port_of(const Descriptor& socket) { return std::stoi(name_of(socket.get(), &::getsockname, true)); }
 
 Descriptor try_connect(const std::string& host, int port, std::string& why) {
   addrinfo hints{};

@@ -3,11 +3,10 @@
 // the process by default, where we want to throw.
 #include "engine/comm/nccl_group.h"
 
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <nccl.h>
-
-#include <c10/core/Event.h>
 
 #include "engine/plan/text.h"
 #include "engine/runtime/streams.h"

@@ -11,7 +11,8 @@ namespace {
 auto position(const Progress& progress) { return std::pair(progress.launched, !progress.call.empty()); }
 
 constexpr std::string_view kSameCalls =
-    "Every rank must make the same calls to backward(), step(), save(), load() and export(), in the same order.";
+    "Every rank must make the same calls to backward(), step(), save(), load() and export(), in the same "
+    "order.";
 
 }  // namespace
 
@@ -74,14 +75,15 @@ std::optional<std::string> Referee::judge_departures() const {
   for (int r = 0; r < static_cast<int>(ranks_.size()); ++r) {
     const Rank& rank = ranks_[r];
     if (rank.dead_for && *rank.dead_for >= kAfterDeath) {
-      return text("rank {} died without a word: it was killed, crashed or lost its network.\n"
-                  "Look at its output, and for the out-of-memory killer on its host.{}",
-                  r, last_words(r));
+      return text(
+          "rank {} died without a word: it was killed, crashed or lost its network.\n"
+          "Look at its output, and for the out-of-memory killer on its host.{}",
+          r, last_words(r));
     }
     const bool needed = position(front) > position(rank.progress) || front.waited > 2;
     if (!rank.exit_status || !needed || r == ahead) continue;
-    return text("rank {} exited with status {} while rank {} was in {}.\n{}{}", r, *rank.exit_status,
-                ahead, activity(ahead),
+    return text("rank {} exited with status {} while rank {} was in {}.\n{}{}", r, *rank.exit_status, ahead,
+                activity(ahead),
                 *rank.exit_status == 0 && rank.progress.error.empty()
                     ? "If it ran out of batches, give every rank the same number, as DistributedSampler does."
                     : "Look at its output.",
@@ -132,14 +134,16 @@ std::optional<std::string> Referee::judge_stalls(double seconds) {
   }
   if (front.timeout <= 0) return std::nullopt;  // no rank has reported yet
   if (!stalled.empty()) {
-    return text("{} stalled: rank {} waited in {} for more than the timeout of {} s.\n"
-                "Look at what it was doing, such as loading data, or raise timeout.",
-                ranks_text(stalled), ahead, activity(ahead), front.timeout);
+    return text(
+        "{} stalled: rank {} waited in {} for more than the timeout of {} s.\n"
+        "Look at what it was doing, such as loading data, or raise timeout.",
+        ranks_text(stalled), ahead, activity(ahead), front.timeout);
   }
   if (front.call.empty() && front.waited > front.timeout + 3) {
-    return text("a collective of {} on rank {} did not finish within the timeout of {} s, though all "
-                "ranks began it.\nA device or the network between them has stalled.",
-                front.doing, ahead, front.timeout);
+    return text(
+        "a collective of {} on rank {} did not finish within the timeout of {} s, though all "
+        "ranks began it.\nA device or the network between them has stalled.",
+        front.doing, ahead, front.timeout);
   }
   return std::nullopt;
 }

@@ -14,7 +14,7 @@ struct Progress {
   std::string doing;           ///< The call that launched the last one.
   std::string call;            ///< The exchange that it waits in, if any.
   std::string error;           ///< What shardline last threw there, if it has not moved on since.
-  bool stopped = false;  ///< No loop goes on from that error unless all ranks had it.
+  bool stopped = false;        ///< No loop goes on from that error unless all ranks had it.
   double timeout = 0;
   double waited = 0;  ///< Seconds that a collective on tensors has kept it waiting.
 

@@ -47,9 +47,9 @@ class SharedMemoryGroup final : public Group {
       });
       const std::byte* inbox = outbox(0) + job_.rank * layout_.piece;
       meet();
-      squares += kernels::cpu::accumulate({whole.dtype, sum.shard.part(at, count).data, count, sum.add,
-                                           job_.size, job_.rank, piece(job_.rank), inbox,
-                                           layout_.outbox() / size});
+      squares +=
+          kernels::cpu::accumulate({whole.dtype, sum.shard.part(at, count).data, count, sum.add, job_.size,
+                                    job_.rank, piece(job_.rank), inbox, layout_.outbox() / size});
     }
     *sum.partials.get<double>() = squares;
   }
@@ -59,7 +59,9 @@ class SharedMemoryGroup final : public Group {
     for (std::int64_t at = 0; at < shard; at += layout_.piece) {
       const std::int64_t bytes = std::min(layout_.piece, shard - at);
       // This is the piece that a reduce leaves unused.
-      const auto slot = [&, first = outbox(0)](int rank) { return first + rank * (layout_.outbox() + layout_.piece); };
+      const auto slot = [&, first = outbox(0)](int rank) {
+        return first + rank * (layout_.outbox() + layout_.piece);
+      };
       std::memcpy(slot(job_.rank), whole.data + job_.rank * shard + at, bytes);
       meet();
       for_peers([&](int peer) { std::memcpy(whole.data + peer * shard + at, slot(peer), bytes); });

@@ -170,9 +170,8 @@ std::vector<std::optional<std::string>> Watchdog::share(const std::string& key, 
   posts_[rank_] = {key, payload};
   send(to_wire(Message::post, rank_, key, payload));
   const auto matches = [&](const auto& post) { return post.second.first == key; };
-  changed_.wait_for(lock, std::chrono::duration<double>(seconds), [&] {
-    return std::ranges::count_if(posts_, matches) == size_ || failed_ || !link_;
-  });
+  changed_.wait_for(lock, std::chrono::duration<double>(seconds),
+                    [&] { return std::ranges::count_if(posts_, matches) == size_ || failed_ || !link_; });
   std::vector<std::optional<std::string>> shared(size_);
   for (auto& post : posts_) {
     if (matches(post)) shared.at(post.first) = std::move(post.second.second);
@@ -271,7 +270,8 @@ void Watchdog::tick(double elapsed) {
     referee.died(0);
     if (const auto cause = referee.judge(hub_gone_for_ += elapsed)) set_cause(*cause);
   } else if ((hub_silent_for_ += elapsed) > progress_.timeout + 3) {
-    set_cause(text("rank 0 stalled: it has not answered for more than the timeout of {} s.", progress_.timeout));
+    set_cause(
+        text("rank 0 stalled: it has not answered for more than the timeout of {} s.", progress_.timeout));
   }
   // Large jobs report less often, so that the hub keeps up.
   if ((since_heartbeat_ += elapsed) < std::clamp(size_ / 4000.0, 0.2, 1.0)) return;

@@ -13,16 +13,24 @@ constexpr std::string_view kFix =
 
 /// Operators whose purpose is to cross devices, or that only look at a tensor's description.
 bool crosses_devices(const c10::OperatorHandle& op) {
-  static const std::unordered_set<std::string> names{
-      "aten::to",     "aten::_to_copy", "aten::copy_",  "aten::_foreach_copy_", "aten::type_as",
-      "aten::detach", "aten::item",     "aten::view_as", "aten::reshape_as",    "aten::expand_as",
-      "aten::_has_compatible_shallow_copy_type"};
+  static const std::unordered_set<std::string> names{"aten::to",
+                                                     "aten::_to_copy",
+                                                     "aten::copy_",
+                                                     "aten::_foreach_copy_",
+                                                     "aten::type_as",
+                                                     "aten::detach",
+                                                     "aten::item",
+                                                     "aten::view_as",
+                                                     "aten::reshape_as",
+                                                     "aten::expand_as",
+                                                     "aten::_has_compatible_shallow_copy_type"};
   return names.contains(op.operator_name().name);
 }
 
 bool complains_of_devices(std::string_view message) {
-  return std::ranges::any_of(std::array{"device", "should be the same", "on CPU", "on cpu"},
-                             [&](const char* phrase) { return message.find(phrase) != std::string_view::npos; });
+  return std::ranges::any_of(
+      std::array{"device", "should be the same", "on CPU", "on cpu"},
+      [&](const char* phrase) { return message.find(phrase) != std::string_view::npos; });
 }
 
 bool shares_memory(const at::Tensor& a, const at::Tensor& b) {
@@ -31,16 +39,20 @@ bool shares_memory(const at::Tensor& a, const at::Tensor& b) {
 
 }  // namespace
 
-void Audit::inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run) {
+void Audit::inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                    c10::function_ref<void()> run) {
   const c10::Device own = guard_.device();
-  const auto is_other_accelerator = [&](c10::Device d) { return d != own && !d.is_cpu() && !d.is_meta() && d.has_index(); };
+  const auto is_other_accelerator = [&](c10::Device d) {
+    return d != own && !d.is_cpu() && !d.is_meta() && d.has_index();
+  };
   bool any_own = false;
   bool traced = c10::impl::TorchDispatchModeTLS::any_modes_set();
   Operand foreign;
   Operand on_cpu;
   std::optional<c10::Device> destination;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i].isDevice() && is_other_accelerator(arguments[i].toDevice())) destination = arguments[i].toDevice();
+    if (arguments[i].isDevice() && is_other_accelerator(arguments[i].toDevice()))
+      destination = arguments[i].toDevice();
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       if (tensor.key_set().has(c10::DispatchKey::Python)) {
         traced = true;  // a compiler's stand-in, whose device says nothing
@@ -58,15 +70,16 @@ void Audit::inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
   if ((has_foreign || destination) && !traced && !crosses_devices(op)) {
     if (has_foreign && !tolerated(foreign.tensor.device())) refuse(op, foreign);
     if (destination && !tolerated(*destination)) {
-      guard_.refuse(text("{} was asked to make a tensor on {}, and did not run.\n{}", op.operator_name().name, destination->str(), kFix));
+      guard_.refuse(text("{} was asked to make a tensor on {}, and did not run.\n{}", op.operator_name().name,
+                         destination->str(), kFix));
     }
   }
   if (!on_cpu.tensor.defined() || !any_own) return run();
   try {
     run();
   } catch (const c10::Error& error) {
-    if (C10_UNLIKELY(dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr && complains_of_devices(error.msg()) &&
-                     !error.msg().starts_with("CUDA error"))) {
+    if (C10_UNLIKELY(dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr &&
+                     complains_of_devices(error.msg()) && !error.msg().starts_with("CUDA error"))) {
       refuse(op, on_cpu);
     }
     throw;
@@ -78,7 +91,9 @@ bool Audit::tolerated(c10::Device device) {
     const std::scoped_lock lock(mutex_);
     if (std::ranges::find(tolerated_, device) != tolerated_.end()) return true;
   }
-  const auto excuses = [&](const auto& known) { return known.ignored && known.held.tensor.device() == device; };
+  const auto excuses = [&](const auto& known) {
+    return known.ignored && known.held.tensor.device() == device;
+  };
   if (std::ranges::none_of(guard_.known(), excuses) && !guard_.ignores_tensor_on(device)) return false;
   const std::scoped_lock lock(mutex_);
   tolerated_.push_back(device);
@@ -91,11 +106,13 @@ void Audit::refuse(const c10::OperatorHandle& op, const Operand& operand) const 
                                op.operator_name().name, op.schema().arguments().at(operand.argument).name());
   for (const auto& [held, ignored] : guard_.known()) {
     if (!shares_memory(held.tensor, tensor)) continue;
-    guard_.refuse(text("model.{} {}.\n{}", held.name, use, held.holder.empty() ? "Keep it on world.device." : explain(held)));
+    guard_.refuse(text("model.{} {}.\n{}", held.name, use,
+                       held.holder.empty() ? "Keep it on world.device." : explain(held)));
   }
-  guard_.refuse(text("a {}tensor of shape {} {}.\nThe model has not registered it. If it is a member, register it as a "
-                     "parameter or buffer. {}", tensor.requires_grad() && tensor.is_leaf() ? "trainable " : "",
-                     shape_text(tensor.sizes()), use, kFix));
+  guard_.refuse(text(
+      "a {}tensor of shape {} {}.\nThe model has not registered it. If it is a member, register it as a "
+      "parameter or buffer. {}",
+      tensor.requires_grad() && tensor.is_leaf() ? "trainable " : "", shape_text(tensor.sizes()), use, kFix));
 }
 
 }  // namespace shardline

@@ -46,11 +46,20 @@ class PlacementGuard {
  private:
   using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   /// Weak, so that a dead tensor's address is not reused while it is a key.
-  struct Sighting {
-    Weak tensor;
-    std::int64_t version;
+  using Sightings = std::unordered_map<const void*, Weak>;
+
+  /// A leaf of the last step that nobody is known to train.
+  class Suspect {
+   public:
+    explicit Suspect(const at::Tensor& leaf);
+    /// Whether nobody has changed it or cleared its gradient since. Waits for the device.
+    [[nodiscard]] bool untouched(const at::Tensor& leaf) const;
+
+   private:
+    Weak leaf_;
+    Weak gradient_;
+    at::Tensor sum_;
   };
-  using Sightings = std::unordered_map<const void*, Sighting>;
 
   static void remember(Sightings& sightings, const at::Tensor& tensor);
   void check_membership();
@@ -66,7 +75,7 @@ class PlacementGuard {
   std::unordered_set<c10::Device> ignored_devices_;
   Sightings inputs_;
   Sightings leaves_;
-  Sightings earlier_leaves_;
+  std::unordered_map<const void*, Suspect> suspects_;
   bool saw_forward_ = false;
   bool first_step_ = true;
 };

@@ -17,7 +17,8 @@ void require_movable(const Item& item, const Job& job) {
     throw PlacementError(placement_text(
         job.rank, job.device,
         text("model.{} is on meta, and has no values to move.\nMaterialise the model before wrapping "
-             "it, as with to_empty() and then loading its weights.", item.name)));
+             "it, as with to_empty() and then loading its weights.",
+             item.name)));
   }
 }
 
@@ -29,7 +30,8 @@ void require_shardable(const Item& item) {
   if (tensor.key_set().has(c10::DispatchKey::Python)) kind = "a tensor subclass, such as a DTensor";
   if (!tensor.is_leaf()) kind = "computed from another tensor";
   if (!kind.empty()) {
-    throw std::invalid_argument(text("{} is {}, which shardline cannot train. Leave it out of the optimizer.", item.name, kind));
+    throw std::invalid_argument(
+        text("{} is {}, which shardline cannot train. Leave it out of the optimizer.", item.name, kind));
   }
 }
 
@@ -51,18 +53,22 @@ void require_no_aliases(const Inventory& inventory) {
   for (auto at = starts.begin(); !clash && at != starts.end() && std::next(at) != starts.end(); ++at) {
     const auto& [item, sharded] = at->second;
     const auto& [next_start, next] = *std::next(at);
-    if ((sharded || next.second) && at->first + item->tensor.nbytes() > next_start) clash = {item, next.first};
+    if ((sharded || next.second) && at->first + item->tensor.nbytes() > next_start)
+      clash = {item, next.first};
   }
   if (clash) {
-    throw std::invalid_argument(text("{} and {} are different tensors on the same memory, and wrapping would untie "
-                                     "them. Tie weights by using one parameter in both places.",
-                                     clash->first->name, clash->second->name));
+    throw std::invalid_argument(
+        text("{} and {} are different tensors on the same memory, and wrapping would untie "
+             "them. Tie weights by using one parameter in both places.",
+             clash->first->name, clash->second->name));
   }
 }
 
 std::string describe(std::string_view kind, const Item& item) {
-  const std::vector<std::int64_t> order = item.tensor.layout() == c10::kStrided ? memory_order(item.tensor) : std::vector<std::int64_t>();
-  return text("{} {} {} {}{}", kind, item.name, shape_text(item.tensor.sizes()), c10::toString(item.tensor.scalar_type()),
+  const std::vector<std::int64_t> order =
+      item.tensor.layout() == c10::kStrided ? memory_order(item.tensor) : std::vector<std::int64_t>();
+  return text("{} {} {} {}{}", kind, item.name, shape_text(item.tensor.sizes()),
+              c10::toString(item.tensor.scalar_type()),
               std::ranges::is_sorted(order) ? "" : " laid out as " + shape_text(order));
 }
 
@@ -70,7 +76,8 @@ std::string describe(std::string_view kind, const Item& item) {
 
 bool is_ignored(std::string_view name, const std::vector<std::string>& ignored) {
   const auto covers = [&](std::string_view path) {
-    return name.starts_with(path) && (name.size() == path.size() || name[path.size()] == '.' || name[path.size()] == '[');
+    return name.starts_with(path) &&
+           (name.size() == path.size() || name[path.size()] == '.' || name[path.size()] == '[');
   };
   // Messages write paths as "model.x", and users paste them.
   return std::ranges::any_of(ignored, [&](std::string_view path) {
@@ -86,8 +93,10 @@ Inventory::Inventory(ModelSource& model, OptimizerSource& optimizer, const Optio
     description.push_back(text("{} for group {}", groups[g].hyper.adam ? "Adam" : "SGD", g));
     for (const at::Tensor& tensor : groups[g].parameters) {
       if (!group_of.emplace(tensor.unsafeGetTensorImpl(), g).second) {
-        throw std::invalid_argument(text("a parameter of shape {} is in the optimizer twice, and would be stepped "
-                                         "twice. List a tied weight once.", shape_text(tensor.sizes())));
+        throw std::invalid_argument(
+            text("a parameter of shape {} is in the optimizer twice, and would be stepped "
+                 "twice. List a tied weight once.",
+                 shape_text(tensor.sizes())));
       }
     }
   }
@@ -114,7 +123,8 @@ Inventory::Inventory(ModelSource& model, OptimizerSource& optimizer, const Optio
     }
   }
   if (sharded.empty()) {
-    throw std::invalid_argument("the optimizer holds none of this model's parameters. Make it from model.parameters().");
+    throw std::invalid_argument(
+        "the optimizer holds none of this model's parameters. Make it from model.parameters().");
   }
   for (std::size_t g = 0; g < groups.size(); ++g) {
     for (std::size_t i = 0; i < groups[g].parameters.size(); ++i) {
@@ -129,7 +139,8 @@ Inventory::Inventory(ModelSource& model, OptimizerSource& optimizer, const Optio
     require_movable(item, job);
     require_shardable(item);
     description.push_back(text("{}, {} in group {}", describe("parameter", item),
-                               item.tensor.requires_grad() ? "trainable" : "frozen", group_of.at(item.tensor.unsafeGetTensorImpl())));
+                               item.tensor.requires_grad() ? "trainable" : "frozen",
+                               group_of.at(item.tensor.unsafeGetTensorImpl())));
   }
   for (const auto* items : {&outsiders, &buffers}) {
     for (const Item& item : *items) {
@@ -147,22 +158,28 @@ std::vector<TensorSpec> Inventory::specs() const {
   std::vector<TensorSpec> specs;
   specs.reserve(sharded.size());
   for (const Item& item : sharded) {
-    specs.push_back({item.tensor.numel(), kernel_dtype(item.dtype).value_or(DType::f32), !item.tensor.requires_grad()});
+    specs.push_back(
+        {item.tensor.numel(), kernel_dtype(item.dtype).value_or(DType::f32), !item.tensor.requires_grad()});
   }
   return specs;
 }
 
 void Inventory::compare(const Job& job, double timeout) const {
   // Only a digest travels at first: a description is long, and there may be thousands of ranks.
-  const auto digests = job.watchdog->exchange("ShardedEngine()", std::hash<std::string>()(to_wire(description)), timeout);
-  const auto other = static_cast<int>(std::ranges::find_if(digests, [&](auto d) { return d != digests[0]; }) - digests.begin());
+  const auto digests =
+      job.watchdog->exchange("ShardedEngine()", std::hash<std::string>()(to_wire(description)), timeout);
+  const auto other = static_cast<int>(std::ranges::find_if(digests, [&](auto d) { return d != digests[0]; }) -
+                                      digests.begin());
   if (other == job.size) return;
-  const auto all = job.watchdog->exchange("ShardedEngine()", job.rank == 0 || job.rank == other ? description : std::vector<std::string>(), timeout);
+  const auto all = job.watchdog->exchange(
+      "ShardedEngine()", job.rank == 0 || job.rank == other ? description : std::vector<std::string>(),
+      timeout);
   const auto [ours, theirs] = std::ranges::mismatch(all[0], all[other]);
-  throw RankError(text("RankError on rank {}: the ranks wrap different things. Rank 0 has {}, where rank {} has {}.\n"
-                       "Build the same model, optimizer and options on every rank.",
-                       job.rank, ours == all[0].end() ? "nothing more" : *ours, other,
-                       theirs == all[other].end() ? "nothing more" : *theirs));
+  throw RankError(
+      text("RankError on rank {}: the ranks wrap different things. Rank 0 has {}, where rank {} has {}.\n"
+           "Build the same model, optimizer and options on every rank.",
+           job.rank, ours == all[0].end() ? "nothing more" : *ours, other,
+           theirs == all[other].end() ? "nothing more" : *theirs));
 }
 
 }  // namespace shardline

@@ -1,12 +1,11 @@
 #include "engine/model/libtorch_sources.h"
 
 #include <c10/util/Type.h>
+#include <nlohmann/json.hpp>
 #include <torch/nn/module.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
-
-#include <nlohmann/json.hpp>
 
 #include "engine/plan/text.h"
 
@@ -29,12 +28,19 @@ class ModuleSource final : public ModelSource {
 template <class Options>
 Hyper hyper_of(const Options& o) {
   if constexpr (std::is_same_v<Options, optim::SGDOptions>) {
-    return {.lr = o.lr(), .weight_decay = o.weight_decay(), .momentum = o.momentum(),
-            .dampening = o.dampening(), .nesterov = o.nesterov()};
+    return {.lr = o.lr(),
+            .weight_decay = o.weight_decay(),
+            .momentum = o.momentum(),
+            .dampening = o.dampening(),
+            .nesterov = o.nesterov()};
   } else {
     if (o.amsgrad()) throw std::invalid_argument("amsgrad is not supported. Turn it off.");
-    return {.lr = o.lr(), .weight_decay = o.weight_decay(), .beta1 = std::get<0>(o.betas()),
-            .beta2 = std::get<1>(o.betas()), .eps = o.eps(), .adam = true,
+    return {.lr = o.lr(),
+            .weight_decay = o.weight_decay(),
+            .beta1 = std::get<0>(o.betas()),
+            .beta2 = std::get<1>(o.betas()),
+            .eps = o.eps(),
+            .adam = true,
             .decoupled = std::is_same_v<Options, optim::AdamWOptions>};
   }
 }
@@ -46,7 +52,8 @@ class StockSource final : public OptimizerSource {
 
   std::vector<ParameterGroup> groups() override {
     std::vector<ParameterGroup> groups;
-    for (auto& group : optimizer_.param_groups()) groups.push_back({hyper_of(options_of(group)), group.params()});
+    for (auto& group : optimizer_.param_groups())
+      groups.push_back({hyper_of(options_of(group)), group.params()});
     return groups;
   }
 
@@ -74,8 +81,9 @@ class StockSource final : public OptimizerSource {
     json all = json::array();
     for (auto& group : optimizer_.param_groups()) {
       const Hyper h = hyper_of(options_of(group));
-      all.push_back(kSgd ? json{{"momentum", h.momentum}, {"dampening", h.dampening}, {"nesterov", h.nesterov}}
-                         : json{{"betas", {h.beta1, h.beta2}}, {"eps", h.eps}});
+      all.push_back(kSgd
+                        ? json{{"momentum", h.momentum}, {"dampening", h.dampening}, {"nesterov", h.nesterov}}
+                        : json{{"betas", {h.beta1, h.beta2}}, {"eps", h.eps}});
       all.back().update({{"lr", h.lr}, {"weight_decay", h.weight_decay}});
     }
     return all.dump();
@@ -88,7 +96,8 @@ class StockSource final : public OptimizerSource {
       Options copy = present;
       Options& o = dry_run ? copy : present;
       const json& saved = all[g];
-      if (saved.value("maximize", false)) throw std::invalid_argument("LibTorch's optimizers have no maximize.");
+      if (saved.value("maximize", false))
+        throw std::invalid_argument("LibTorch's optimizers have no maximize.");
       o.lr(saved.at("lr").get<double>()).weight_decay(saved.at("weight_decay").get<double>());
       if constexpr (kSgd) {
         o.momentum(saved.at("momentum").get<double>()).dampening(saved.at("dampening").get<double>());
@@ -101,7 +110,9 @@ class StockSource final : public OptimizerSource {
 
  private:
   static constexpr bool kSgd = std::is_same_v<Options, optim::SGDOptions>;
-  static Options& options_of(optim::OptimizerParamGroup& group) { return dynamic_cast<Options&>(group.options()); }
+  static Options& options_of(optim::OptimizerParamGroup& group) {
+    return dynamic_cast<Options&>(group.options());
+  }
 
   optim::Optimizer& optimizer_;
 };

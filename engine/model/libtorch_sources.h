@@ -15,6 +15,7 @@ Registry registry_of(const torch::nn::Module& model);
 std::unique_ptr<ModelSource> model_source(std::shared_ptr<torch::nn::Module> model);
 
 /// `optimizer` must outlive the result. `type` is its class before the engine took it over.
-std::unique_ptr<OptimizerSource> optimizer_source(torch::optim::Optimizer& optimizer, const std::type_info& type);
+std::unique_ptr<OptimizerSource> optimizer_source(torch::optim::Optimizer& optimizer,
+                                                  const std::type_info& type);
 
 }  // namespace shardline

@@ -14,12 +14,13 @@ struct StepReport {
   std::vector<bool> open;       ///< For each bucket: it holds gradients that were not sent.
   std::vector<bool> trainable;  ///< For each bucket.
   Replicas::Changes buffers;
-  std::vector<int> order;  ///< Rank 0's, if it has seen a better one.
+  std::vector<int> order;    ///< Rank 0's, if it has seen a better one.
   std::size_t settings = 0;  ///< A digest.
   std::string lr;            ///< To show if the digests differ.
   bool on_the_brink = false;
 
-  void set_settings(const Settings& read, std::optional<double> max_norm, const std::vector<PriorState>& adopted);
+  void set_settings(const Settings& read, std::optional<double> max_norm,
+                    const std::vector<PriorState>& adopted);
 
   static void fields(auto& self, auto& visit) {
     visit(self.failure, self.engine, self.tally, self.used, self.open, self.trainable, self.buffers.changed,

@@ -61,7 +61,8 @@ void OutcomeLog::catch_up() {
 }
 
 bool OutcomeLog::on_the_brink() const {
-  return latest_.skipped_in_a_row + 1 >= kMostSkipped || (loss_scaled_ && latest_.loss_scale <= kernels::kSmallestLossScale);
+  return latest_.skipped_in_a_row + 1 >= kMostSkipped ||
+         (loss_scaled_ && latest_.loss_scale <= kernels::kSmallestLossScale);
 }
 
 void OutcomeLog::reset(const Control& control) {

@@ -61,7 +61,8 @@ ShardOptimizer::ShardOptimizer(const FlatParameters& parameters, Communicator& c
       states_(parameters.plan().bucket_count()),
       control_(comm.kernels().allocate(DType::byte, sizeof(Control))),
       steps_(comm.kernels().zeros(DType::f64, parameters.count())),
-      coefficients_(comm.kernels().allocate(DType::byte, parameters.count() * std::int64_t{sizeof(kernels::Coefficients<double>)})),
+      coefficients_(comm.kernels().allocate(
+          DType::byte, parameters.count() * std::int64_t{sizeof(kernels::Coefficients<double>)})),
       log_(comm, loss_scaled) {
   set_control({.loss_scale = loss_scaled ? kernels::kInitialLossScale : 1});
 }
@@ -71,15 +72,18 @@ void ShardOptimizer::activate(int bucket, int moments) {
   const Plan& plan = parameters_.plan();
   const DType dtype = plan.bucket(bucket).dtype;
   for (int m = 0; m < moments; ++m) {
-    if (!state.moments.at(m).defined()) state.moments.at(m) = comm_.kernels().zeros(kernels::wide_of(dtype), plan.shard_size(bucket));
+    if (!state.moments.at(m).defined())
+      state.moments.at(m) = comm_.kernels().zeros(kernels::wide_of(dtype), plan.shard_size(bucket));
   }
   if (state.segments.defined()) return;
   // Zeros make the master equal to the working copy, in both formats.
   if (kernels::extra_size_of(dtype) > 0) {
-    state.extra = comm_.kernels().zeros(dtype == DType::bf16 ? DType::bf16 : DType::f32, plan.shard_size(bucket));
+    state.extra =
+        comm_.kernels().zeros(dtype == DType::bf16 ? DType::bf16 : DType::f32, plan.shard_size(bucket));
   }
   std::vector<kernels::Segment> segments;
-  for (const Slice& slice : plan.owned(bucket, comm_.job().rank)) segments.push_back({slice.offset + slice.padded, slice.parameter});
+  for (const Slice& slice : plan.owned(bucket, comm_.job().rank))
+    segments.push_back({slice.offset + slice.padded, slice.parameter});
   state.segments = comm_.kernels().allocate(DType::byte, bytes_of(segments));
   upload(state.segments, segments);
 }
@@ -93,11 +97,13 @@ void ShardOptimizer::adopt(const std::vector<PriorState>& states) {
     if (!p || !state.first.defined()) continue;
     const Parameter& parameter = parameters_[*p];
     counts[*p] = state.steps;
-    for (const auto& [field, values] : {std::pair(Field::first, state.first), {Field::second, state.second}}) {
+    for (const auto& [field, values] :
+         {std::pair(Field::first, state.first), {Field::second, state.second}}) {
       if (!values.defined()) continue;
       if (values.sizes() != parameter.sizes) {
-        throw std::invalid_argument(text("the optimizer's state for {} has shape {}, not {}. Load the state of this model.",
-                                         parameter.name, shape_text(values.sizes()), shape_text(parameter.sizes)));
+        throw std::invalid_argument(
+            text("the optimizer's state for {} has shape {}, not {}. Load the state of this model.",
+                 parameter.name, shape_text(values.sizes()), shape_text(parameter.sizes)));
       }
       const at::Tensor flat = flattened(values.to_dense(), parameter.order);
       for (const OwnedSlice& slice : parameter.owned) {
@@ -141,8 +147,8 @@ StepResult ShardOptimizer::skip(double grad_norm) {
 void ShardOptimizer::update(int bucket, const View& gradients) {
   const Timeline::Scope span(comm_.timeline(), SpanKind::update, bucket);
   const State& state = states_[bucket];
-  comm_.kernels().update({parameters_.shard(bucket), state.extra, gradients, state.moments[0], state.moments[1],
-                          state.segments, coefficients_});
+  comm_.kernels().update({parameters_.shard(bucket), state.extra, gradients, state.moments[0],
+                          state.moments[1], state.segments, coefficients_});
 }
 
 at::Tensor ShardOptimizer::loss_scale() const {
@@ -151,18 +157,21 @@ at::Tensor ShardOptimizer::loss_scale() const {
 
 at::Tensor ShardOptimizer::read(int bucket, Field field, std::int64_t offset, std::int64_t count) const {
   const State& state = states_[bucket];
-  if (field != Field::weight) return state.moments.at(static_cast<int>(field) - 1).part(offset, count).tensor().cpu();
+  if (field != Field::weight)
+    return state.moments.at(static_cast<int>(field) - 1).part(offset, count).tensor().cpu();
   const View weights = on_host(parameters_.shard(bucket).part(offset, count));
   if (!state.extra.defined()) return weights.tensor().to(scalar_type(kernels::wide_of(weights.dtype)));
   const View master = View::allocate(c10::kCPU, DType::f32, count);
-  kernels::cpu::join_master(weights.dtype, weights.data, on_host(state.extra.part(offset, count)).data, master.get<float>(), count);
+  kernels::cpu::join_master(weights.dtype, weights.data, on_host(state.extra.part(offset, count)).data,
+                            master.get<float>(), count);
   return master.tensor();
 }
 
 void ShardOptimizer::write(int bucket, Field field, std::int64_t offset, const at::Tensor& values) {
   const State& state = states_[bucket];
   const std::int64_t count = values.numel();
-  const View target = field == Field::weight ? parameters_.shard(bucket) : state.moments.at(static_cast<int>(field) - 1);
+  const View target =
+      field == Field::weight ? parameters_.shard(bucket) : state.moments.at(static_cast<int>(field) - 1);
   if (field != Field::weight || !state.extra.defined()) {
     target.part(offset, count).tensor().copy_(values);
     return;
@@ -182,7 +191,9 @@ void ShardOptimizer::forget() {
   }
 }
 
-std::vector<std::int64_t> ShardOptimizer::steps() const { return download<std::int64_t>(steps_.as(DType::byte)); }
+std::vector<std::int64_t> ShardOptimizer::steps() const {
+  return download<std::int64_t>(steps_.as(DType::byte));
+}
 void ShardOptimizer::set_steps(const std::vector<std::int64_t>& steps) { upload(steps_, steps); }
 Control ShardOptimizer::control() const { return download<Control>(control_).front(); }
 
@@ -197,10 +208,12 @@ int ShardOptimizer::moments(int bucket) const {
 
 void ShardOptimizer::count(Memory& memory) const {
   for (const State& state : states_) {
-    memory.optimizer += state.extra.held_bytes() + state.moments[0].held_bytes() + state.moments[1].held_bytes();
+    memory.optimizer +=
+        state.extra.held_bytes() + state.moments[0].held_bytes() + state.moments[1].held_bytes();
     memory.scratch += state.segments.held_bytes();
   }
-  for (const View* view : {&control_, &steps_, &coefficients_, &settings_}) memory.scratch += view->held_bytes();
+  for (const View* view : {&control_, &steps_, &coefficients_, &settings_})
+    memory.scratch += view->held_bytes();
 }
 
 }  // namespace shardline

@@ -39,10 +39,9 @@ Memory estimate(std::int64_t count, const EstimateOptions& options) {
   }
   validate({.stage = options.stage == 0 ? 1 : options.stage, .bucket_bytes = options.bucket_bytes});
   const TensorSpec all{count, dtype_of(options.precision)};
-  if (options.bucket_bytes > 0 &&
-      count * kernels::size_of(all.dtype) / options.bucket_bytes > kMostBuckets) {
-    throw std::invalid_argument(text("bucket_bytes={} gives more than {} buckets; raise it",
-                                     options.bucket_bytes, kMostBuckets));
+  if (options.bucket_bytes > 0 && count * kernels::size_of(all.dtype) / options.bucket_bytes > kMostBuckets) {
+    throw std::invalid_argument(
+        text("bucket_bytes={} gives more than {} buckets; raise it", options.bucket_bytes, kMostBuckets));
   }
   return estimate(Plan({&all, 1}, options.ranks, options.bucket_bytes), options.stage);
 }

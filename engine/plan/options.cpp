@@ -23,17 +23,11 @@ Enum parse(std::string_view option, const Names& names, std::string_view name) {
 
 }  // namespace
 
-Precision parse_precision(std::string_view name) {
-  return parse<Precision>("precision", kPrecisions, name);
-}
+Precision parse_precision(std::string_view name) { return parse<Precision>("precision", kPrecisions, name); }
 Overlap parse_overlap(std::string_view name) { return parse<Overlap>("overlap", kOverlaps, name); }
 
-std::string_view name_of(Precision precision) {
-  return kPrecisions.at(static_cast<std::size_t>(precision));
-}
-std::string_view name_of(Overlap overlap) {
-  return kOverlaps.at(static_cast<std::size_t>(overlap));
-}
+std::string_view name_of(Precision precision) { return kPrecisions.at(static_cast<std::size_t>(precision)); }
+std::string_view name_of(Overlap overlap) { return kOverlaps.at(static_cast<std::size_t>(overlap)); }
 
 void validate_max_grad_norm(std::optional<double> norm) {
   if (norm && !(*norm > 0)) {
@@ -53,8 +47,8 @@ void validate(const Options& options) {
     throw std::invalid_argument(text("stage must be 1 or 2, not {}", options.stage));
   }
   if (options.bucket_bytes < 0) {
-    throw std::invalid_argument(text("bucket_bytes must be positive, or 0 to choose it from the model, not {}",
-                                     options.bucket_bytes));
+    throw std::invalid_argument(text(
+        "bucket_bytes must be positive, or 0 to choose it from the model, not {}", options.bucket_bytes));
   }
   validate_max_grad_norm(options.max_grad_norm);
   validate_timeout(options.timeout);

@@ -102,8 +102,8 @@ std::vector<Slice> Plan::owned(int bucket, int rank) const {
     const std::int64_t to = std::min(high, slice.offset + slice.padded);
     if (from >= to) continue;
     const std::int64_t skipped = std::min(from - slice.offset, slice.count);
-    owned.push_back({slice.parameter, slice.begin + skipped,
-                     std::min(slice.count - skipped, to - from), from - low, to - from});
+    owned.push_back({slice.parameter, slice.begin + skipped, std::min(slice.count - skipped, to - from),
+                     from - low, to - from});
   }
   return owned;
 }

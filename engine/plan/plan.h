@@ -68,9 +68,7 @@ class Plan {
   [[nodiscard]] const std::vector<SliceIndex>& slices_of(int parameter) const {
     return slices_of_[parameter];
   }
-  [[nodiscard]] const Slice& slice(SliceIndex at) const {
-    return buckets_[at.bucket].slices[at.slice];
-  }
+  [[nodiscard]] const Slice& slice(SliceIndex at) const { return buckets_[at.bucket].slices[at.slice]; }
 
   /// The slices that tile `rank`'s shard of `bucket`. One that is all padding has a count of zero.
   [[nodiscard]] std::vector<Slice> owned(int bucket, int rank) const;

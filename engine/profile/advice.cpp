@@ -10,13 +10,17 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   std::vector<std::string> advice;
   const auto silent = std::ranges::count_if(recording.ranks, &std::vector<Span>::empty);
   if (silent > 0) {
-    advice.push_back(text("{} of {} ranks sent no spans, so waiting for them counts as time on the wire. "
-                          "Profile the same steps on all ranks.", silent, recording.ranks.size()));
+    advice.push_back(
+        text("{} of {} ranks sent no spans, so waiting for them counts as time on the wire. "
+             "Profile the same steps on all ranks.",
+             silent, recording.ranks.size()));
   }
   const auto percent = [&](double ms) { return 100 * ms / s.step_ms; };
   if (const double outside = s.step_ms - s.compute_ms - s.exposed_ms; percent(outside) > 25) {
-    advice.push_back(text("{:.0f} % of a step is spent outside the engine's calls. Look at data loading, "
-                          "and call the model through the engine.", percent(outside)));
+    advice.push_back(
+        text("{:.0f} % of a step is spent outside the engine's calls. Look at data loading, "
+             "and call the model through the engine.",
+             percent(outside)));
   }
   if (percent(s.exposed_ms) < 5) {
     advice.push_back(text("Only {:.1f} % of a step waits for communication: there is little to gain from it.",
@@ -33,20 +37,26 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   double gather_ms = 0;
   for (const Span& span : recording.ranks[recording.rank]) {
     if (span.kind == SpanKind::reduce_scatter) reduces += 1 / static_cast<double>(s.steps);
-    if (span.kind == SpanKind::all_gather) gather_ms += (span.end - span.begin) / static_cast<double>(s.steps);
+    if (span.kind == SpanKind::all_gather)
+      gather_ms += (span.end - span.begin) / static_cast<double>(s.steps);
   }
   const auto buckets = static_cast<double>(s.buckets.size());
   const std::size_t before = advice.size();
   if (s.slowest_rank != recording.rank && s.peer_wait_ms > std::max(s.wire_ms, s.exposed_ms / 2)) {
-    advice.push_back(text("{:.1f} ms a step is spent waiting for peers, most of all rank {}. Even out its "
-                          "batches, or look at its device.", s.peer_wait_ms, s.slowest_rank));
+    advice.push_back(
+        text("{:.1f} ms a step is spent waiting for peers, most of all rank {}. Even out its "
+             "batches, or look at its device.",
+             s.peer_wait_ms, s.slowest_rank));
   }
   if (options.overlap == Overlap::backward && gather_ms > s.exposed_ms / 3) {
-    advice.push_back(text("The gather takes {:.1f} ms, with only the update to hide behind. "
-                          "overlap=\"full\" runs it under the next forward.", gather_ms));
+    advice.push_back(
+        text("The gather takes {:.1f} ms, with only the update to hide behind. "
+             "overlap=\"full\" runs it under the next forward.",
+             gather_ms));
   }
   if (reduces > 1.5 * buckets) {
-    advice.push_back(text("Gradients are reduced {:.0f} times a step. {} reduces them once.", reduces / buckets,
+    advice.push_back(text("Gradients are reduced {:.0f} times a step. {} reduces them once.",
+                          reduces / buckets,
                           options.stage == 2 ? "If memory allows, stage=1 with backward(loss, last=False)"
                                              : "backward(loss, last=False) on all but the last micro-batch"));
   }
@@ -58,8 +68,10 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
                           options.bucket_bytes * 4));
   }
   if (s.wire_ms > s.compute_ms || advice.size() == before) {
-    advice.push_back(text("{:.0f} % of a step waits for communication. Give each step more compute: a larger "
-                          "batch, or accumulation with stage=1 and last=False.", percent(s.exposed_ms)));
+    advice.push_back(
+        text("{:.0f} % of a step waits for communication. Give each step more compute: a larger "
+             "batch, or accumulation with stage=1 and last=False.",
+             percent(s.exposed_ms)));
   }
   return advice;
 }

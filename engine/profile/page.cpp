@@ -57,7 +57,8 @@ std::string figures(const Summary& s) {
 /// The last steps, which are past any warm-up, or all there is if no step ended.
 std::pair<double, double> window(const std::vector<Span>& spans) {
   std::vector<Span> shown;
-  std::ranges::copy_if(spans, std::back_inserter(shown), [](const Span& s) { return s.kind == SpanKind::step; });
+  std::ranges::copy_if(spans, std::back_inserter(shown),
+                       [](const Span& s) { return s.kind == SpanKind::step; });
   if (shown.size() > kStepsDrawn) shown.erase(shown.begin(), shown.end() - kStepsDrawn);
   if (shown.empty()) shown = spans;
   if (shown.empty()) return {0, 1};
@@ -67,34 +68,40 @@ std::pair<double, double> window(const std::vector<Span>& spans) {
 
 std::string timeline(const Recording& recording, int slowest) {
   const auto [begin, end] = window(recording.ranks[recording.rank]);
-  const auto x = [&](double time) { return kLeft + kWidth * std::clamp((time - begin) / (end - begin), 0.0, 1.0); };
+  const auto x = [&](double time) {
+    return kLeft + kWidth * std::clamp((time - begin) / (end - begin), 0.0, 1.0);
+  };
   std::string shapes;
   double y = 22;
   for (std::size_t rank = 0; rank < recording.ranks.size(); ++rank) {
     if (recording.ranks[rank].empty() || (rank >= kRanksDrawn && std::cmp_not_equal(rank, slowest))) continue;
-    shapes += text("<text y={0}>rank {2} compute</text><text y={1}>rank {2} comm</text>\n", y + 16, y + kLane + 16, rank);
+    shapes += text("<text y={0}>rank {2} compute</text><text y={1}>rank {2} comm</text>\n", y + 16,
+                   y + kLane + 16, rank);
     // Spans are in the order in which they began, so a wait is drawn over the work around it.
     for (const Span& span : recording.ranks[rank]) {
       if (span.kind == SpanKind::step || span.end < begin || span.begin > end) continue;
-      shapes += text("<rect class={} x={:.2f} y={} width={:.2f} height={}><title>{}: {:.3f} ms</title></rect>\n",
-                     name_of(span.kind), x(span.begin), y + (is_communication(span.kind) ? kLane : 0),
-                     x(span.end) - x(span.begin), kLane - 2, label_of(span), span.end - span.begin);
+      shapes +=
+          text("<rect class={} x={:.2f} y={} width={:.2f} height={}><title>{}: {:.3f} ms</title></rect>\n",
+               name_of(span.kind), x(span.begin), y + (is_communication(span.kind) ? kLane : 0),
+               x(span.end) - x(span.begin), kLane - 2, label_of(span), span.end - span.begin);
     }
     y += 2 * kLane + 10;
   }
   std::string axis;
   for (int tick = 0; tick < 8; ++tick) {
     const double offset = (end - begin) * tick / 8;
-    axis += text("<line x1={0:.1f} x2={0:.1f} y1=4 y2={1}></line><text x={0:.1f} dx=4 y=14>{2:.1f} ms</text>\n",
-                 x(begin + offset), y, offset);
+    axis +=
+        text("<line x1={0:.1f} x2={0:.1f} y1=4 y2={1}></line><text x={0:.1f} dx=4 y=14>{2:.1f} ms</text>\n",
+             x(begin + offset), y, offset);
   }
   std::string key = "<div class=key>";
   for (const std::string_view kind : {"forward", "backward", "update", "reduce_scatter", "all_gather"}) {
     key += text("<i class={0}></i>{0}", kind);
   }
-  return text("<h2>Timeline</h2>{}<i class=wait></i><b>exposed: compute waits</b></div>\n"
-              "<svg role=img aria-label=Timeline viewBox=\"0 0 {} {}\">\n{}{}</svg>\n",
-              key, kLeft + kWidth, y, axis, shapes);
+  return text(
+      "<h2>Timeline</h2>{}<i class=wait></i><b>exposed: compute waits</b></div>\n"
+      "<svg role=img aria-label=Timeline viewBox=\"0 0 {} {}\">\n{}{}</svg>\n",
+      key, kLeft + kWidth, y, axis, shapes);
 }
 
 std::string bar(std::string_view kind, double value, double most) {
@@ -103,10 +110,14 @@ std::string bar(std::string_view kind, double value, double most) {
 
 std::string memory_table(const Memory& memory) {
   std::string html = "<h2>Memory on this rank</h2><table>\n";
-  for (const auto& [name, bytes] : {std::pair("parameters", memory.parameters), {"gradients", memory.gradients},
-                                    {"optimizer", memory.optimizer}, {"scratch", memory.scratch}, {"total", memory.total}}) {
+  for (const auto& [name, bytes] : {std::pair("parameters", memory.parameters),
+                                    {"gradients", memory.gradients},
+                                    {"optimizer", memory.optimizer},
+                                    {"scratch", memory.scratch},
+                                    {"total", memory.total}}) {
     const auto size = static_cast<double>(bytes);
-    html += text("<tr><td style=\"width:120px\">{}<td>{}{}\n", name, bar("backward", size, static_cast<double>(memory.total)), bytes_text(size));
+    html += text("<tr><td style=\"width:120px\">{}<td>{}{}\n", name,
+                 bar("backward", size, static_cast<double>(memory.total)), bytes_text(size));
   }
   return html + "</table>\n";
 }
@@ -116,12 +127,15 @@ std::string bucket_table(const Summary& s) {
   for (std::size_t b = 0; b < order.size(); ++b) order[b] = b;
   std::ranges::stable_sort(order, std::greater(), [&](std::size_t b) { return s.buckets[b].exposed_ms; });
   order.resize(std::min(order.size(), kBucketsListed));
-  std::string html = "<h2>Buckets, most exposed first</h2><table>\n<tr><th>bucket<th>size<th>communication<th>exposed<th>parameters\n";
+  std::string html =
+      "<h2>Buckets, most exposed "
+      "first</h2><table>\n<tr><th>bucket<th>size<th>communication<th>exposed<th>parameters\n";
   for (const std::size_t b : order) {
     const Summary::Bucket& bucket = s.buckets[b];
-    html += text("<tr><td>{}<td>{}<td>{:.2f} ms<td>{}{:.2f} ms<td>{}\n", b, bytes_text(static_cast<double>(bucket.bytes)),
-                 bucket.communication_ms, bar("wait", bucket.exposed_ms, s.buckets[order.front()].exposed_ms),
-                 bucket.exposed_ms, escaped(bucket.parameters));
+    html += text("<tr><td>{}<td>{}<td>{:.2f} ms<td>{}{:.2f} ms<td>{}\n", b,
+                 bytes_text(static_cast<double>(bucket.bytes)), bucket.communication_ms,
+                 bar("wait", bucket.exposed_ms, s.buckets[order.front()].exposed_ms), bucket.exposed_ms,
+                 escaped(bucket.parameters));
   }
   return html + "</table>\n";
 }
@@ -132,10 +146,13 @@ std::string page_html(const Recording& recording) {
   const Summary summary = summarize(recording);
   const Options& options = recording.options;
   std::string html(kHead);
-  html += text("<h1>shardline profile</h1><p>Rank {} of {} on {}, over {}. Stage {}, {}, overlap {}. Means of {} steps; "
-               "rank {} is the slowest.</p>\n",
-               recording.rank, recording.ranks.size(), escaped(recording.device), escaped(recording.transport),
-               options.stage, name_of(options.precision), name_of(options.overlap), summary.steps, summary.slowest_rank);
+  html += text(
+      "<h1>shardline profile</h1><p>Rank {} of {} on {}, over {}. Stage {}, {}, overlap {}. Means of {} "
+      "steps; "
+      "rank {} is the slowest.</p>\n",
+      recording.rank, recording.ranks.size(), escaped(recording.device), escaped(recording.transport),
+      options.stage, name_of(options.precision), name_of(options.overlap), summary.steps,
+      summary.slowest_rank);
   html += figures(summary) + "<ul>";
   for (const std::string& advice : summary.advice) html += "<li>" + escaped(advice) + "\n";
   return html + "</ul>" + timeline(recording, summary.slowest_rank) + memory_table(recording.memory) +

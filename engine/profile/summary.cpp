@@ -136,7 +136,8 @@ std::string Summary::table() const {
   std::string table = table_text({
       {"step", ms(step_ms), text("mean of {}", steps)},
       {"compute", ms(compute_ms)},
-      {"communication", ms(communication_ms), text("{:.2f} ms on the wire, at {}/s", wire_ms, bytes_text(bandwidth))},
+      {"communication", ms(communication_ms),
+       text("{:.2f} ms on the wire, at {}/s", wire_ms, bytes_text(bandwidth))},
       {"exposed", ms(exposed_ms)},
       {"overlap", text("{:9.0f} %", 100 * overlap), text("{:.0f} % of the reduce", 100 * reduce_overlap)},
       {"waiting for peers", ms(peer_wait_ms), text("rank {} is the slowest", slowest_rank)},

@@ -9,8 +9,8 @@ namespace shardline {
 namespace {
 
 constexpr std::string_view kPrefix = "shardline::";
-constexpr std::array kNames{"shardline::step",       "shardline::forward", "shardline::backward",
-                            "shardline::update",     "shardline::wait",    "shardline::agree",
+constexpr std::array kNames{"shardline::step",           "shardline::forward",    "shardline::backward",
+                            "shardline::update",         "shardline::wait",       "shardline::agree",
                             "shardline::reduce_scatter", "shardline::all_gather", "shardline::norm",
                             "shardline::broadcast"};
 

@@ -23,8 +23,12 @@ std::string trace_json(const Recording& recording) {
     name("thread_name", 3, "communication");
     for (const Span& span : recording.ranks[rank]) {
       const int lane = span.kind == SpanKind::step ? 1 : 2 + static_cast<int>(is_communication(span.kind));
-      json event = {{"ph", "X"},   {"name", label_of(span)}, {"cat", name_of(span.kind)},
-                    {"pid", rank}, {"tid", lane},            {"ts", 1e3 * (span.begin - origin)},
+      json event = {{"ph", "X"},
+                    {"name", label_of(span)},
+                    {"cat", name_of(span.kind)},
+                    {"pid", rank},
+                    {"tid", lane},
+                    {"ts", 1e3 * (span.begin - origin)},
                     {"dur", 1e3 * (span.end - span.begin)}};
       if (span.bytes > 0) event["args"]["bytes_sent"] = span.bytes;
       if (span.bucket >= 0) event["args"]["parameters"] = recording.buckets.at(span.bucket).parameters;

@@ -26,8 +26,7 @@ constexpr Flag timing_flag() {
 class DeviceEvent final : public Event {
  public:
   DeviceEvent(c10::Stream comm, bool timed)
-      : comm_(comm),
-        event_(comm.device_type(), timed ? timing_flag() : c10::EventFlag::PYTORCH_DEFAULT) {}
+      : comm_(comm), event_(comm.device_type(), timed ? timing_flag() : c10::EventFlag::PYTORCH_DEFAULT) {}
 
   void record(Lane lane) override { event_.record(stream(lane)); }
   void block(Lane lane) override { event_.block(stream(lane)); }

@@ -51,8 +51,7 @@ void hook(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
   }
 }
 
-std::shared_ptr<CallContext> nested_context(Inspector* inspector,
-                                            std::optional<BackwardCall> backward) {
+std::shared_ptr<CallContext> nested_context(Inspector* inspector, std::optional<BackwardCall> backward) {
   const CallContext* outer = CallContext::current();
   auto context = outer ? std::make_shared<CallContext>(*outer) : std::make_shared<CallContext>();
   if (inspector != nullptr) context->inspector = inspector;
@@ -67,8 +66,7 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 }
 
 c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher) {
-  c10::DataPtr data(view.data, new Watched{view.storage, std::move(watcher)}, &delete_watched,
-                    view.device());
+  c10::DataPtr data(view.data, new Watched{view.storage, std::move(watcher)}, &delete_watched, view.device());
   // Resizable like any tensor's storage, which deepcopy and set_ rely on.
   return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(view.bytes()), std::move(data),
           view.storage.allocator(), true};

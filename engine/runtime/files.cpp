@@ -14,7 +14,9 @@ namespace fs = std::filesystem;
 
 fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
 
-std::string temporary_prefix(const fs::path& path) { return "." + path.filename().string().substr(0, 200) + ".shardline-"; }
+std::string temporary_prefix(const fs::path& path) {
+  return "." + path.filename().string().substr(0, 200) + ".shardline-";
+}
 
 }  // namespace
 
@@ -25,7 +27,8 @@ FileError FileError::from_errno(const fs::path& path, std::string_view action) {
   return {path, text("cannot be {}: {}.", action, std::generic_category().message(errno))};
 }
 
-File::File(fs::path path, Descriptor fd, std::int64_t size) : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
+File::File(fs::path path, Descriptor fd, std::int64_t size)
+    : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
 
 File File::create(const fs::path& path) {
   Descriptor fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
@@ -37,8 +40,9 @@ File File::open(const fs::path& path, bool follow_link) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follow_link ? 0 : O_NOFOLLOW)));
   if (!fd && errno == ENOENT) throw FileError(path, "is missing.");
-  if (!fd && errno == ELOOP) throw FileError(path, "is a symbolic link, which may lead out of the folder. Copy the file itself.");
-  struct stat status {};
+  if (!fd && errno == ELOOP)
+    throw FileError(path, "is a symbolic link, which may lead out of the folder. Copy the file itself.");
+  struct stat status{};
   if (!fd || ::fstat(fd.get(), &status) != 0) throw FileError::from_errno(path, "opened");
   if (!S_ISREG(status.st_mode)) throw FileError(path, "is not a regular file.");
   return {path, std::move(fd), status.st_size};

@@ -12,11 +12,11 @@ std::string placement_text(int rank, c10::Device device, std::string_view messag
 void Kernels::require(std::string_view launch, std::initializer_list<const View*> operands) const {
   for (const View* operand : operands) {
     if (operand->defined() && operand->device() != device_) {
-      throw PlacementError(placement_text(
-          rank_, device_,
-          text("shardline's {} was given an operand on {}, and did not launch.\n"
-               "Keep parameters and their gradients on world.device.",
-               launch, operand->device().str())));
+      throw PlacementError(
+          placement_text(rank_, device_,
+                         text("shardline's {} was given an operand on {}, and did not launch.\n"
+                              "Keep parameters and their gradients on world.device.",
+                              launch, operand->device().str())));
     }
   }
 }
@@ -80,8 +80,8 @@ void Kernels::update(const UpdateOperands& o) {
               .coefficients = o.coefficients.get<kernels::Coefficients<double>>()});
 }
 
-void Kernels::weight_gradient(const View& to, const at::Tensor& grad_output,
-                              const at::Tensor& input, bool add) {
+void Kernels::weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
+                              bool add) {
   const View left = View::of(grad_output);
   const View right = View::of(input);
   require("weight gradient", {&to, &left, &right});

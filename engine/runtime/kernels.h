@@ -50,8 +50,7 @@ class Kernels {
   void decide(const DecideOperands& operands);
   void update(const UpdateOperands& operands);
   /// `to` (out by in) receives `grad_output` transposed times `input`. Both are contiguous matrices.
-  void weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
-                       bool add);
+  void weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input, bool add);
 
   [[nodiscard]] virtual std::int64_t partials() const { return 1; }
   /// Memory for buckets and shards.
@@ -66,8 +65,8 @@ class Kernels {
   virtual void run_total(const View& partials, const View& scratch, double* result) = 0;
   virtual void run_decide(const kernels::DecideArgs& args) = 0;
   virtual void run_update(const kernels::UpdateArgs& args) = 0;
-  virtual void run_weight_gradient(const View& to, const at::Tensor& grad_output,
-                                   const at::Tensor& input, bool add) = 0;
+  virtual void run_weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
+                                   bool add) = 0;
 
  private:
   c10::Device device_;

@@ -60,8 +60,9 @@ class Reader {
     std::error_code error;
     const std::uintmax_t size = std::filesystem::file_size(*path, error);
     if (error || size > kLargestNodeFile) {
-      throw std::invalid_argument(text("PBS_NODEFILE={} cannot be read: {}. Set MASTER_ADDR and WORLD_SIZE instead",
-                                       *path, error ? error.message() : "it is over 16 MiB"));
+      throw std::invalid_argument(
+          text("PBS_NODEFILE={} cannot be read: {}. Set MASTER_ADDR and WORLD_SIZE instead", *path,
+               error ? error.message() : "it is over 16 MiB"));
     }
     std::ifstream file(*path);
     std::set<std::string> seen;
@@ -93,7 +94,9 @@ class Reader {
                             std::initializer_list<const char*> local_rank,
                             std::initializer_list<const char*> local_size) const {
     const auto size = number({size_name});
-    if (!size) throw std::invalid_argument(text("{} is set, but {} is not. Set both or neither", rank.quote, size_name));
+    if (!size)
+      throw std::invalid_argument(
+          text("{} is set, but {} is not. Set both or neither", rank.quote, size_name));
     return {launcher, rank, *size, number(local_rank), number(local_size)};
   }
 
@@ -116,7 +119,8 @@ class Reader {
       const auto hosts = static_cast<std::int64_t>(pbs_hosts().size());
       if (!local_size || hosts == 0) {
         throw std::invalid_argument(text(
-            "{} is set, but not PALS_LOCAL_SIZE with PBS_NODEFILE. Set WORLD_SIZE to the number of ranks", rank.quote));
+            "{} is set, but not PALS_LOCAL_SIZE with PBS_NODEFILE. Set WORLD_SIZE to the number of ranks",
+            rank.quote));
       }
       size = {std::min(local_size->value, kMostRanks + 1) * hosts,
               text("{} on {} hosts of PBS_NODEFILE", local_size->quote, hosts)};
@@ -143,8 +147,8 @@ std::optional<Claim> innermost_claim(const Reader& read, bool under_torchrun) {
     }
     return outer;
   }
-  Claim inner = read.claim(under_torchrun ? "torchrun" : "variables", *rank, "WORLD_SIZE",
-                           {"LOCAL_RANK"}, {"LOCAL_WORLD_SIZE"});
+  Claim inner = read.claim(under_torchrun ? "torchrun" : "variables", *rank, "WORLD_SIZE", {"LOCAL_RANK"},
+                           {"LOCAL_WORLD_SIZE"});
   // An inner launcher multiplies the tasks. Anything else was exported once for all of them.
   if (outer && inner.size.value < outer->size.value) contradiction(inner.size, outer->size, kFix);
   if (outer && inner.size.value == outer->size.value && rank->value != outer->rank.value) {
@@ -153,14 +157,14 @@ std::optional<Claim> innermost_claim(const Reader& read, bool under_torchrun) {
   return inner;
 }
 
-void find_address(const Environment& environment, const Reader& read, const Claim& claim,
-                  Launch& launch) {
+void find_address(const Environment& environment, const Reader& read, const Claim& claim, Launch& launch) {
   std::string source = "MASTER_ADDR";
   if (const auto address = environment(source)) {
     launch.address = *address;
   } else if (claim.local_size && claim.local_size->value == claim.size.value) {
     source = "one host";
-  } else if (const auto step = environment(source = "SLURM_STEP_NODELIST"); step && claim.launcher == "SLURM") {
+  } else if (const auto step = environment(source = "SLURM_STEP_NODELIST");
+             step && claim.launcher == "SLURM") {
     launch.address = first_host(*step);
   } else if (const auto job = environment(source = "SLURM_JOB_NODELIST")) {
     launch.address = first_host(*job);
@@ -170,9 +174,9 @@ void find_address(const Environment& environment, const Reader& read, const Clai
     source = "PBS_NODEFILE";
     launch.address = hosts.front();
   } else {
-    throw std::invalid_argument(text(
-        "{} started {} ranks, but rank 0's host is unknown. Set MASTER_ADDR to it on every rank",
-        claim.launcher == "variables" ? "Something" : claim.launcher, claim.size.value));
+    throw std::invalid_argument(
+        text("{} started {} ranks, but rank 0's host is unknown. Set MASTER_ADDR to it on every rank",
+             claim.launcher == "variables" ? "Something" : claim.launcher, claim.size.value));
   }
   launch.sources += ", address from " + source;
 }
@@ -245,7 +249,8 @@ Launch read_launch(const Environment& environment) {
   launch.sources = claim->rank.quote + ", " + claim->size.quote;
   if (claim->local_rank) {
     const Number& limit = claim->local_size.value_or(claim->size);
-    if (claim->local_rank->value >= std::min(limit.value, kMostRanks)) contradiction(*claim->local_rank, limit, kFix);
+    if (claim->local_rank->value >= std::min(limit.value, kMostRanks))
+      contradiction(*claim->local_rank, limit, kFix);
     launch.local_rank = static_cast<int>(claim->local_rank->value);
     launch.sources += ", " + claim->local_rank->quote;
   }

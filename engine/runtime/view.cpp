@@ -56,8 +56,8 @@ at::Tensor tensor_over(c10::Storage storage, c10::ScalarType type, c10::IntArray
                        c10::IntArrayRef strides, std::int64_t offset) {
   const c10::InferenceMode ordinary(false);  // the tensor may outlive the caller's mode
   const c10::DispatchKeySet keys(c10::computeDispatchKey(type, c10::kStrided, storage.device()));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                               c10::scalarTypeToTypeMeta(type));
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(type));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }

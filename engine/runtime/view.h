@@ -29,9 +29,7 @@ struct View {
     return defined() ? static_cast<std::int64_t>(storage.nbytes()) : 0;
   }
   [[nodiscard]] View part(std::int64_t offset, std::int64_t size) const;
-  [[nodiscard]] View shard(int rank, int ranks) const {
-    return part(count / ranks * rank, count / ranks);
-  }
+  [[nodiscard]] View shard(int rank, int ranks) const { return part(count / ranks * rank, count / ranks); }
   /// The same bytes, read as another type.
   [[nodiscard]] View as(DType other) const;
   /// A flat tensor on the same memory.

@@ -21,7 +21,8 @@ void Communicator::enter(const char* call) {
   streams_->follow();
 }
 
-void Communicator::launch(SpanKind kind, int bucket, const View& operand, Event& done, std::function<void()> work) {
+void Communicator::launch(SpanKind kind, int bucket, const View& operand, Event& done,
+                          std::function<void()> work) {
   kernels_->require(name_of(kind), {&operand});
   job_->watchdog->launching(call_, timeout_);
   std::optional<Timeline::Scope> standing;
@@ -40,7 +41,8 @@ void Communicator::launch(SpanKind kind, int bucket, const View& operand, Event&
 
 void Communicator::reduce_scatter(int bucket, const View& whole, const Sum& sum, Event& done) {
   kernels_->require("reduce_scatter", {&sum.shard, &sum.partials});
-  launch(SpanKind::reduce_scatter, bucket, whole, done, [this, whole, sum] { group_->reduce_scatter(whole, sum); });
+  launch(SpanKind::reduce_scatter, bucket, whole, done,
+         [this, whole, sum] { group_->reduce_scatter(whole, sum); });
 }
 
 void Communicator::all_gather(int bucket, const View& whole, Event& done) {
@@ -49,7 +51,8 @@ void Communicator::all_gather(int bucket, const View& whole, Event& done) {
 
 void Communicator::broadcast(const View& view) {
   if (job_->size == 1 || view.count == 0) return;
-  launch(SpanKind::broadcast, -1, view, *broadcast_, [this, view] { group_->broadcast(view.as(DType::byte)); });
+  launch(SpanKind::broadcast, -1, view, *broadcast_,
+         [this, view] { group_->broadcast(view.as(DType::byte)); });
   // The caller reads the result, or frees the memory.
   wait(*broadcast_);
 }

@@ -13,7 +13,8 @@ namespace {
 
 class UseWatcher final : public Watcher {
  public:
-  UseWatcher(std::shared_ptr<UseSignal> signal, int parameter) : signal_(std::move(signal)), parameter_(parameter) {}
+  UseWatcher(std::shared_ptr<UseSignal> signal, int parameter)
+      : signal_(std::move(signal)), parameter_(parameter) {}
 
   bool before_use(const c10::OperatorHandle& /*op*/) override {
     if (signal_->armed) {
@@ -35,7 +36,8 @@ FlatParameters::FlatParameters(const Inventory& inventory, const Plan& plan, Com
   for (const Item& item : inventory.sharded) {
     indices_[item.tensor.unsafeGetTensorImpl()] = count();
     const std::vector<std::int64_t> order = memory_order(item.tensor);
-    parameters_.push_back({item, item.tensor.sizes().vec(), order, strides_for(item.tensor.sizes(), order), {}, {}});
+    parameters_.push_back(
+        {item, item.tensor.sizes().vec(), order, strides_for(item.tensor.sizes(), order), {}, {}});
   }
   for (int b = 0; b < plan.bucket_count(); ++b) {
     for (const Slice& slice : plan.owned(b, comm.job().rank)) {
@@ -59,7 +61,8 @@ void FlatParameters::move_in(const std::function<void(int, const at::Tensor&)>& 
       const std::int64_t size = parameters_[slice.parameter].tensor.numel();
       // Repointing a parameter frees its old memory before the next block is allocated.
       if (slice.begin + slice.count == size) {
-        settle(slice.parameter, block.part(plan_.slice(plan_.slices_of(slice.parameter).front()).offset, size));
+        settle(slice.parameter,
+               block.part(plan_.slice(plan_.slices_of(slice.parameter).front()).offset, size));
       }
     }
     if (comm_.job().device.is_cpu() && b % 4 == 3) comm_.job().backend->trim_memory();
@@ -80,8 +83,9 @@ void FlatParameters::fill_bucket(int b, const std::function<void(int, const at::
     comm_.kernels().zero(values);
     for (const Slice& slice : layout.slices) {
       const Parameter& parameter = parameters_[slice.parameter];
-      values.part(slice.offset, slice.count).tensor().copy_(
-          flattened(parameter.tensor, parameter.order).narrow(0, slice.begin, slice.count));
+      values.part(slice.offset, slice.count)
+          .tensor()
+          .copy_(flattened(parameter.tensor, parameter.order).narrow(0, slice.begin, slice.count));
     }
   }
   comm_.broadcast(values);
@@ -92,14 +96,14 @@ void FlatParameters::fill_bucket(int b, const std::function<void(int, const at::
 
 at::Tensor FlatParameters::home_tensor(int p) const {
   const Parameter& parameter = parameters_[p];
-  return tensor_over(watched_storage(parameter.home, std::make_shared<UseWatcher>(signal_, p)), parameter.dtype,
-                     parameter.sizes, parameter.strides);
+  return tensor_over(watched_storage(parameter.home, std::make_shared<UseWatcher>(signal_, p)),
+                     parameter.dtype, parameter.sizes, parameter.strides);
 }
 
 bool FlatParameters::at_home(int p) const {
   const Parameter& parameter = parameters_[p];
-  return parameter.home.count == 0 ||
-         (parameter.tensor.const_data_ptr() == parameter.home.data && parameter.tensor.strides() == parameter.strides);
+  return parameter.home.count == 0 || (parameter.tensor.const_data_ptr() == parameter.home.data &&
+                                       parameter.tensor.strides() == parameter.strides);
 }
 
 void FlatParameters::bring_home(int p) {
@@ -122,8 +126,9 @@ View FlatParameters::bucket(int b) const {
 View FlatParameters::shard(int b) const { return bucket(b).shard(comm_.job().rank, comm_.job().size); }
 
 bool FlatParameters::trainable(int b) const {
-  return std::ranges::any_of(plan_.bucket(b).slices,
-                             [&](const Slice& slice) { return parameters_[slice.parameter].tensor.requires_grad(); });
+  return std::ranges::any_of(plan_.bucket(b).slices, [&](const Slice& slice) {
+    return parameters_[slice.parameter].tensor.requires_grad();
+  });
 }
 
 std::string FlatParameters::names_in(int b) const {

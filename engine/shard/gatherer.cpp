@@ -2,7 +2,8 @@
 
 namespace shardline {
 
-Gatherer::Gatherer(const FlatParameters& parameters, Communicator& comm) : parameters_(parameters), comm_(comm) {
+Gatherer::Gatherer(const FlatParameters& parameters, Communicator& comm)
+    : parameters_(parameters), comm_(comm) {
   for (int b = 0; b < parameters.plan().bucket_count(); ++b) gathered_.push_back(comm.make_event());
   parameters.use_signal().on_use = [this](int parameter) {
     // The operator reads a bucket that its gather may still be writing. Every use waits, not only

@@ -22,7 +22,9 @@ View GradientStore::partials(int bucket) const {
 View GradientStore::open(int b) {
   State& state = buckets_[b];
   const Bucket& bucket = plan_.bucket(b);
-  const auto view_of = [&](const Buffer& buffer) { return buffer.memory.part(0, bucket.bytes()).as(bucket.dtype); };
+  const auto view_of = [&](const Buffer& buffer) {
+    return buffer.memory.part(0, bucket.bytes()).as(bucket.dtype);
+  };
   if (state.whole != nullptr) return view_of(*state.whole);
   state.whole = &acquire(b);
   // The buffer is handed out again, so its next writer must wait for the reduce that reads it.
@@ -58,7 +60,8 @@ void GradientStore::reduce(int b) {
     state.shard = make_shard(whole);
     state.in_place = state.shard.storage.is_alias_of(whole.storage);
   }
-  comm_.reduce_scatter(b, whole, {state.shard, state.summed && !state.in_place, partials(b)}, *state.whole->released);
+  comm_.reduce_scatter(b, whole, {state.shard, state.summed && !state.in_place, partials(b)},
+                       *state.whole->released);
   release(*std::exchange(state.whole, nullptr));
   state.summed = state.has_norm = true;
 }
@@ -87,7 +90,8 @@ void GradientStore::discard(int parameter) {
     if (is_open(at.bucket)) comm_.kernels().zero(claim(at).view);
     if (!is_summed(at.bucket)) continue;
     for (const Slice& slice : plan_.owned(at.bucket, comm_.job().rank)) {
-      if (slice.parameter == parameter) comm_.kernels().zero(shard(at.bucket).part(slice.offset, slice.padded));
+      if (slice.parameter == parameter)
+        comm_.kernels().zero(shard(at.bucket).part(slice.offset, slice.padded));
     }
     comm_.kernels().accumulate({shard(at.bucket), true, partials(at.bucket)}, {});
   }

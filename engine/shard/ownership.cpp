@@ -10,7 +10,8 @@ namespace {
 namespace autograd = torch::autograd;
 
 struct BeforeHook final : autograd::FunctionPreHook {
-  BeforeHook(at::Tensor leaf, Passes& passes, bool owned) : leaf(std::move(leaf)), passes(passes), owned(owned) {}
+  BeforeHook(at::Tensor leaf, Passes& passes, bool owned)
+      : leaf(std::move(leaf)), passes(passes), owned(owned) {}
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     if (owned || !owner_of(leaf)) passes.before_gradient();
@@ -60,13 +61,17 @@ LeafHooks::LeafHooks(const at::Tensor& leaf, Passes& passes, std::optional<int> 
 }
 
 LeafHooks::~LeafHooks() {
-  std::erase_if(attached_->node->pre_hooks(), [&](const auto& hook) { return hook.get() == attached_->before; });
-  std::erase_if(attached_->node->post_hooks(), [&](const auto& hook) { return hook.get() == attached_->after; });
+  std::erase_if(attached_->node->pre_hooks(),
+                [&](const auto& hook) { return hook.get() == attached_->before; });
+  std::erase_if(attached_->node->post_hooks(),
+                [&](const auto& hook) { return hook.get() == attached_->after; });
 }
 
 bool LeafHooks::observed() const {
   autograd::Node& node = *attached_->node;
-  const auto is_foreign = [](const auto& hook) { return dynamic_cast<const BeforeHook*>(hook.get()) == nullptr; };
+  const auto is_foreign = [](const auto& hook) {
+    return dynamic_cast<const BeforeHook*>(hook.get()) == nullptr;
+  };
   return std::ranges::any_of(node.pre_hooks(), is_foreign) || node.post_hooks().size() > 1 ||
          !node.tensor_pre_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr;
 }

@@ -29,14 +29,16 @@ Passes::Passes(const FlatParameters& parameters, Replicas& replicas, Reducer& re
         parameters[p].tensor, cell,
         text("{}.grad on rank {}, which is a placeholder: the gradient is in the engine's buckets.\n"
              "For clip_grad_norm_, pass max_grad_norm to ShardedEngine and read step().grad_norm. "
-             "For GradScaler, pass precision=\"fp16\".", parameters[p].name, rank));
+             "For GradScaler, pass precision=\"fp16\".",
+             parameters[p].name, rank));
     hooks_.push_back(std::make_unique<LeafHooks>(parameters[p].tensor, *this, p));
   }
   for (const Item& item : replicas.outsiders()) {
     placeholders_.emplace_back(
         item.tensor, cell,
         text("{}.grad on rank {}, which was dropped: the parameter is not in the engine's optimizer, and "
-             "the loss was scaled by weight or by precision=\"fp16\".\nPut it in that optimizer.", item.name, rank));
+             "the loss was scaled by weight or by precision=\"fp16\".\nPut it in that optimizer.",
+             item.name, rank));
     if (c10::isFloatingType(item.dtype) || c10::isComplexType(item.dtype)) {
       hooks_.push_back(std::make_unique<LeafHooks>(item.tensor, *this, std::nullopt));
     }
@@ -115,7 +117,8 @@ void Passes::before_gradient() {
   in_hook([&] {
     if (!in_run_ && (!open_ || ending_.expired())) {
       const CallContext* context = CallContext::current();
-      const BackwardCall call = context && context->backward ? *context->backward : BackwardCall{{.last = plain_last_}};
+      const BackwardCall call =
+          context && context->backward ? *context->backward : BackwardCall{{.last = plain_last_}};
       begin(call);
       tally_.misscaled = tally_.misscaled || loss_scaled_ || call.loss_scaled;
       const auto ending = std::make_shared<Ending>(Ending{self_});

@@ -16,7 +16,7 @@ struct Tally {
   int weighted = 0;
   double weight = 0;
   bool threw = false;
-  bool assigned = false;    ///< The user put a gradient of their own into `p.grad`.
+  bool assigned = false;   ///< The user put a gradient of their own into `p.grad`.
   bool misscaled = false;  ///< A pass had another loss scale than this engine's.
 
   static void fields(auto& self, auto& visit) {

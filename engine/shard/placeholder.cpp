@@ -14,6 +14,7 @@ struct Placeholder::Trap final : Watcher {
       return false;
     }
     if (name == "aten::detach_" || name == "aten::requires_grad_") return false;
+    if (name == "aten::detach") return true;  // its result is a placeholder too
     throw Error(name + " was given " + refusal);
   }
 
@@ -41,7 +42,8 @@ void Placeholder::show() {
 Placeholder::Fate Placeholder::take_back() {
   if (!std::exchange(shown_, false)) return Fate::untouched;
   at::Tensor& gradient = parameter_.mutable_grad();
-  if (!gradient.defined() || !gradient.has_storage() || !gradient.storage().is_alias_of(storage_)) return Fate::dropped;
+  if (!gradient.defined() || !gradient.has_storage() || !gradient.storage().is_alias_of(storage_))
+    return Fate::dropped;
   gradient.reset();
   return trap_->zeroed ? Fate::zeroed : Fate::untouched;
 }

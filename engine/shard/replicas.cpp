@@ -15,7 +15,8 @@ namespace {
 constexpr std::int64_t kTravelsAlone = 256 << 10;
 
 bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python);
+  return tensor.layout() == c10::kStrided && !tensor.is_quantized() &&
+         !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
 std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
@@ -37,7 +38,8 @@ Replicas::Replicas(const Inventory& inventory, Communicator& comm)
       if (items != &inventory.buffers || !item.persistent) continue;
       // Batch norm's kernel writes its statistics without telling the version counter.
       const bool is_statistic = item.name.ends_with("running_mean") || item.name.ends_with("running_var");
-      buffers_.push_back({item, moved.sizes().vec(), moved.strides().vec(), version_of(item.tensor), is_statistic});
+      buffers_.push_back(
+          {item, moved.sizes().vec(), moved.strides().vec(), version_of(item.tensor), is_statistic});
     }
   }
   broadcast(tensors);
@@ -72,9 +74,11 @@ Replicas::Changes Replicas::changes(const Registry& registry) {
   for (Buffer& buffer : buffers_) {
     // Both lists are in the model's order, so the search usually ends where it starts.
     auto now = std::ranges::find(cursor, registry.buffers.end(), buffer.name, &NamedTensor::name);
-    if (now == registry.buffers.end()) now = std::ranges::find(registry.buffers, buffer.name, &NamedTensor::name);
-    const bool fits = now != registry.buffers.end() && is_plain(now->tensor) && now->tensor.scalar_type() == buffer.dtype &&
-                      now->tensor.sizes() == buffer.sizes && now->tensor.strides() == buffer.strides;
+    if (now == registry.buffers.end())
+      now = std::ranges::find(registry.buffers, buffer.name, &NamedTensor::name);
+    const bool fits = now != registry.buffers.end() && is_plain(now->tensor) &&
+                      now->tensor.scalar_type() == buffer.dtype && now->tensor.sizes() == buffer.sizes &&
+                      now->tensor.strides() == buffer.strides;
     changes.reshaped.push_back(!fits);
     changes.changed.push_back(fits && (buffer.is_statistic || !now->tensor.is_same(buffer.tensor) ||
                                        version_of(now->tensor) != buffer.version));
@@ -104,7 +108,8 @@ void Replicas::average_gradients(const std::vector<const Item*>& outsiders) {
     if (std::ranges::none_of(everyone, [&](const auto& theirs) { return theirs[i]; })) continue;
     const at::Tensor& tensor = outsiders_[i].tensor;
     at::Tensor& gradient = tensor.mutable_grad();
-    gradient = gradient.defined() ? at::empty_like(tensor).copy_(gradient.to_dense()) : at::zeros_like(tensor);
+    gradient =
+        gradient.defined() ? at::empty_like(tensor).copy_(gradient.to_dense()) : at::zeros_like(tensor);
     average(View::of(gradient.is_complex() ? at::view_as_real(gradient) : gradient));
   }
 }

@@ -9,7 +9,8 @@ namespace {
 /// Stage 1 keeps every bucket whole, so micro-batches can add up without traffic.
 class WholeGradients final : public GradientStore {
  public:
-  WholeGradients(const Plan& plan, Communicator& comm) : GradientStore(plan, comm), buffers_(plan.bucket_count()) {}
+  WholeGradients(const Plan& plan, Communicator& comm)
+      : GradientStore(plan, comm), buffers_(plan.bucket_count()) {}
 
   [[nodiscard]] bool reduces(bool last) const override { return last; }
 
@@ -41,7 +42,9 @@ class WholeGradients final : public GradientStore {
 class PooledGradients final : public GradientStore {
  public:
   PooledGradients(const Plan& plan, Communicator& comm)
-      : GradientStore(plan, comm), usual_(std::min(kPoolBuckets, plan.bucket_count())), bytes_(plan.largest_bucket_bytes()) {}
+      : GradientStore(plan, comm),
+        usual_(std::min(kPoolBuckets, plan.bucket_count())),
+        bytes_(plan.largest_bucket_bytes()) {}
 
   [[nodiscard]] bool reduces(bool /*last*/) const override { return true; }
 

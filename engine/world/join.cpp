@@ -68,7 +68,8 @@ void take_device(Job& job, const JoinOptions& options) {
         "this build of shardline has no CUDA back end. Build it again with an nvcc of torch's CUDA "
         "version on PATH, or pass devices=\"cpu\" or set SHARDLINE_DEVICES=cpu");
   }
-  const auto visible = accelerator && list != "cpu" ? accelerator->visible_devices() : std::vector<std::string>();
+  const auto visible =
+      accelerator && list != "cpu" ? accelerator->visible_devices() : std::vector<std::string>();
   if (list == "cpu" || (list.empty() && visible.empty())) {
     job.backend = cpu_backend();
     member.sources += list.empty() ? ", no GPU is visible" : ", device from " + source;
@@ -92,14 +93,18 @@ void check_devices(Job& job, bool may_share) {
     const Member& first = job.members.front();
     std::string problem;
     if (member.uuid.empty() != first.uuid.empty()) {
-      problem = text("rank 0 is on {} but rank {} on {} is on {} ({}).\nGive every rank a GPU, or "
-                     "pass devices=\"cpu\" on all.", first.device, rank, member.host, member.device, member.sources);
-    } else if (const auto [owner, fresh] = owners.emplace(member.uuid, rank); !fresh && !member.uuid.empty()) {
+      problem = text(
+          "rank 0 is on {} but rank {} on {} is on {} ({}).\nGive every rank a GPU, or "
+          "pass devices=\"cpu\" on all.",
+          first.device, rank, member.host, member.device, member.sources);
+    } else if (const auto [owner, fresh] = owners.emplace(member.uuid, rank);
+               !fresh && !member.uuid.empty()) {
       job.shares_devices = true;
       if (may_share) continue;
-      problem = text("rank {} ({}) and rank {} ({}) would both use {} on {}.\nStart one rank for each GPU "
-                     "and check CUDA_VISIBLE_DEVICES, or set share_devices if this is intended.",
-                     owner->second, job.members[owner->second].device, rank, member.device, member.uuid, member.host);
+      problem = text(
+          "rank {} ({}) and rank {} ({}) would both use {} on {}.\nStart one rank for each GPU "
+          "and check CUDA_VISIBLE_DEVICES, or set share_devices if this is intended.",
+          owner->second, job.members[owner->second].device, rank, member.device, member.uuid, member.host);
     }
     if (!problem.empty()) throw PlacementError(placement_text(job.rank, job.device, problem));
   }
@@ -136,7 +141,8 @@ World join(const JoinOptions& options) {
     if (!asked.empty() && asked != process.devices && asked != job->device.str()) {
       throw PlacementError(placement_text(
           job->rank, job->device,
-          text("devices=\"{}\" came after this process had joined its world.\nPass it to the first call.", asked)));
+          text("devices=\"{}\" came after this process had joined its world.\nPass it to the first call.",
+               asked)));
     }
     return World(process.job);
   }

@@ -1,8 +1,7 @@
+#include <ATen/Parallel.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-
-#include <ATen/Parallel.h>
 
 #include <csignal>
 #include <cstdio>
@@ -43,7 +42,8 @@ int run_here(const std::function<int()>& main) {
   ::unsetenv("TORCHELASTIC_USE_AGENT_STORE");
   if (rank == 0) set(kStoreSocketVariable, store.release());
   store = Descriptor();
-  if (cpu_set_t cores; !process_variable("OMP_NUM_THREADS") && ::sched_getaffinity(0, sizeof cores, &cores) == 0) {
+  if (cpu_set_t cores;
+      !process_variable("OMP_NUM_THREADS") && ::sched_getaffinity(0, sizeof cores, &cores) == 0) {
     at::set_num_threads(std::max(1, CPU_COUNT(&cores) / ranks));
   }
   std::exit(run_here(main));

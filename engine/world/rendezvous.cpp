@@ -1,12 +1,12 @@
 #include <fcntl.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <unistd.h>
 
 #include <array>
 #include <filesystem>
 #include <fstream>
-#include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "engine/plan/text.h"
 #include "engine/runtime/streams.h"
@@ -55,14 +55,16 @@ class Meeting {
         place_(options.store ? "torch.distributed's store" : text("{}:{}", launch.address, launch.port)) {}
 
   [[noreturn]] void refuse(std::string_view problem) const {
-    throw RankError(text("RankError on rank {}: {}\nThis rank read {}.", launch_.rank, problem, launch_.sources));
+    throw RankError(
+        text("RankError on rank {}: {}\nThis rank read {}.", launch_.rank, problem, launch_.sources));
   }
 
   c10::intrusive_ptr<c10d::Store> open_store() {
     c10d::TCPStoreOptions options;
     options.port = static_cast<std::uint16_t>(launch_.port);
     options.waitWorkers = false;
-    options.timeout = std::chrono::milliseconds(static_cast<std::int64_t>(1e3 * std::clamp(timeout_, 30.0, 1e6)));
+    options.timeout =
+        std::chrono::milliseconds(static_cast<std::int64_t>(1e3 * std::clamp(timeout_, 30.0, 1e6)));
     options.isServer = launch_.rank == 0 && !launch_.store_is_hosted;
     if (options.isServer) {
       options.masterListenFd = store_socket().release();
@@ -76,17 +78,20 @@ class Meeting {
     std::string why;
     Descriptor socket;
     if (!wait([&] { return static_cast<bool>(socket = try_connect(host, port, why)); }, 0)) {
-      refuse(text("rank 0 did not answer at {}:{} within {} s ({}).\nCheck that it has started, and "
-                  "that MASTER_ADDR and MASTER_PORT are the same on all ranks and reachable from this host.",
-                  host, port, timeout_, why));
+      refuse(
+          text("rank 0 did not answer at {}:{} within {} s ({}).\nCheck that it has started, and "
+               "that MASTER_ADDR and MASTER_PORT are the same on all ranks and reachable from this host.",
+               host, port, timeout_, why));
     }
     return socket;
   }
 
   void sign_in(c10d::Store& store) const {
     if (store.add(text("count/{}", launch_.rank), 1) > 1) {
-      refuse(text("another process has already joined at {} as rank {}.\nGive each process its own "
-                  "rank, and each job its own MASTER_PORT.", place_, launch_.rank));
+      refuse(
+          text("another process has already joined at {} as rank {}.\nGive each process its own "
+               "rank, and each job its own MASTER_PORT.",
+               place_, launch_.rank));
     }
     store.set(text("member/{}", launch_.rank), to_wire(launch_.size, this_member(launch_)));
   }
@@ -100,9 +105,10 @@ class Meeting {
         for (int r = rank; r < launch_.size; ++r) {
           if (r == rank || !arrived(r)) missing.push_back(r);
         }
-        roll.problem = text("{} of {} did not arrive at {} within {} s.\nLook at the missing ranks' "
-                            "output, and check that they can reach that address.",
-                            ranks_text(missing), launch_.size, place_, timeout_);
+        roll.problem = text(
+            "{} of {} did not arrive at {} within {} s.\nLook at the missing ranks' "
+            "output, and check that they can reach that address.",
+            ranks_text(missing), launch_.size, place_, timeout_);
         break;
       }
       const std::string bytes = store.get_to_str(text("member/{}", rank));
@@ -122,7 +128,8 @@ class Meeting {
       for (int rank = 0; rank < launch_.size; ++rank) {
         if (!store.check({text("member/{}", rank)})) missing.push_back(rank);
       }
-      refuse(text("{} did not arrive at {} within {} s.", ranks_text(missing.empty() ? std::vector{0} : missing), place_, timeout_));
+      refuse(text("{} did not arrive at {} within {} s.",
+                  ranks_text(missing.empty() ? std::vector{0} : missing), place_, timeout_));
     }
     return from_wire<Roll>(store.get_to_str("roll"));
   }
@@ -222,8 +229,9 @@ std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options
     try {
       meet(*job, meeting, launch, options, timeout);
     } catch (const c10::DistError& error) {
-      meeting.refuse(text("rank 0 stopped answering at {} while the ranks were gathering ({}).\nLook at its output.",
-                          meeting.place(), error.what_without_backtrace()));
+      meeting.refuse(
+          text("rank 0 stopped answering at {} while the ranks were gathering ({}).\nLook at its output.",
+               meeting.place(), error.what_without_backtrace()));
     }
   }
   job->watchdog->interrupt = options.interrupt;

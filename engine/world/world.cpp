@@ -12,7 +12,9 @@ int World::size() const { return job_->size; }
 int World::local_rank() const { return job_->members[job_->rank].local_rank; }
 c10::Device World::device() const { return job_->device; }
 
-void World::barrier() const { job_->together("barrier()", RunOnceOptions().timeout, [] {}); }
+void World::barrier() const {
+  job_->together("barrier()", RunOnceOptions().timeout, [] {});
+}
 
 bool World::any(bool flag) const {
   return std::ranges::max(job_->watchdog->exchange("any()", flag ? 1 : 0, RunOnceOptions().timeout)) == 1;

@@ -17,9 +17,11 @@ constexpr std::int64_t kHeldOutEvery = 20;
 /// Files in the order of their names, so that all ranks read the same text.
 inline std::vector<std::filesystem::path> files_under(const std::filesystem::path& path) {
   namespace fs = std::filesystem;
-  if (!fs::exists(path)) throw std::invalid_argument(shardline::text("--data {} does not exist", path.string()));
+  if (!fs::exists(path))
+    throw std::invalid_argument(shardline::text("--data {} does not exist", path.string()));
   if (fs::is_regular_file(path)) return {path};
-  if (!fs::is_directory(path)) throw std::invalid_argument(shardline::text("--data {} is no file or folder", path.string()));
+  if (!fs::is_directory(path))
+    throw std::invalid_argument(shardline::text("--data {} is no file or folder", path.string()));
   std::vector<fs::path> files;
   for (fs::recursive_directory_iterator entry(path); entry != fs::end(entry); ++entry) {
     if (entry->path().filename().string().starts_with(".")) {
@@ -33,8 +35,11 @@ inline std::vector<std::filesystem::path> files_under(const std::filesystem::pat
 }
 
 /// Uses no tensors, so it may run before the ranks are forked.
-inline std::string read_text(const std::filesystem::path& path, std::int64_t window, std::int64_t windows_per_step) {
-  const auto refuse = [&](const std::string& problem) { return std::invalid_argument("--data " + path.string() + " " + problem); };
+inline std::string read_text(const std::filesystem::path& path, std::int64_t window,
+                             std::int64_t windows_per_step) {
+  const auto refuse = [&](const std::string& problem) {
+    return std::invalid_argument("--data " + path.string() + " " + problem);
+  };
   const auto files = files_under(path);
   std::uintmax_t total = 0;
   for (const auto& file : files) total += std::filesystem::file_size(file);
@@ -48,7 +53,8 @@ inline std::string read_text(const std::filesystem::path& path, std::int64_t win
   if (bytes.empty()) throw refuse("is empty");
   const std::int64_t needed = (windows_per_step + windows_per_step / (kHeldOutEvery - 1) + 2) * window;
   if (std::ssize(bytes) < needed) {
-    throw refuse(shardline::text("is too short: it has {} bytes, and this --batch and --context need {}", bytes.size(), needed));
+    throw refuse(shardline::text("is too short: it has {} bytes, and this --batch and --context need {}",
+                                 bytes.size(), needed));
   }
   return bytes;
 }
@@ -64,7 +70,8 @@ class Corpus : public torch::data::datasets::BatchDataset<Corpus, torch::Tensor>
   }
 
   torch::Tensor get_batch(torch::ArrayRef<std::size_t> indices) override {
-    return training_.index_select(0, torch::tensor(std::vector<std::int64_t>(indices.begin(), indices.end())));
+    return training_.index_select(0,
+                                  torch::tensor(std::vector<std::int64_t>(indices.begin(), indices.end())));
   }
   [[nodiscard]] std::optional<std::size_t> size() const override { return training_.size(0); }
 

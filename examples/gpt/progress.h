@@ -11,20 +11,24 @@
 /// A bar on a terminal, and about twenty plain lines anywhere else.
 class Progress {
  public:
-  Progress(std::int64_t first, std::int64_t last, std::int64_t tokens_per_step) : first_(first), last_(last), tokens_(tokens_per_step) {}
+  Progress(std::int64_t first, std::int64_t last, std::int64_t tokens_per_step)
+      : first_(first), last_(last), tokens_(tokens_per_step) {}
 
   /// Reads `loss` only when it prints, since that waits for the device.
   void update(std::int64_t step, const at::Tensor& loss) {
     const double elapsed = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-    const bool due = terminal_ ? elapsed - shown_at_ > 0.2 : step % std::max<std::int64_t>(1, last_ / 20) == 0;
+    const bool due =
+        terminal_ ? elapsed - shown_at_ > 0.2 : step % std::max<std::int64_t>(1, last_ / 20) == 0;
     if (!due && step != last_) return;
     shown_at_ = elapsed;
     const double rate = static_cast<double>(step - first_) / elapsed;
     const auto left = static_cast<std::int64_t>(static_cast<double>(last_ - step) / rate);
-    const std::string line = shardline::text("step {}/{}  loss {:.3f}  {:.0f} tokens/s  {}:{:02} left", step, last_, loss.item<double>(),
-                                             rate * static_cast<double>(tokens_), left / 60, left % 60);
+    const std::string line =
+        shardline::text("step {}/{}  loss {:.3f}  {:.0f} tokens/s  {}:{:02} left", step, last_,
+                        loss.item<double>(), rate * static_cast<double>(tokens_), left / 60, left % 60);
     if (terminal_) {
-      std::cout << shardline::text("\r[{:.<20}] {}\033[K{}", std::string(20 * step / last_, '#'), line, step == last_ ? "\n" : "");
+      std::cout << shardline::text("\r[{:.<20}] {}\033[K{}", std::string(20 * step / last_, '#'), line,
+                                   step == last_ ? "\n" : "");
     } else {
       std::cout << line << "\n";
     }

@@ -1,10 +1,10 @@
 // Trains a byte-level GPT on several ranks. Try: train_gpt --ranks 2
+#include <nlohmann/json.hpp>
 #include <shardline/shardline.h>
 #include <torch/data/dataloader.h>
 #include <torch/optim/adamw.h>
 
 #include <csignal>
-#include <nlohmann/json.hpp>
 #include <numbers>
 
 #include "examples/gpt/corpus.h"
@@ -30,7 +30,8 @@ double held_out_loss(Engine& engine, const Corpus& corpus, std::int64_t batch) {
   const torch::NoGradGuard no_grad;
   const auto windows = corpus.held_out(32 * batch);
   double total = 0;
-  for (const auto& part : windows.split(batch)) total += engine.forward(part).item<double>() * static_cast<double>(part.size(0));
+  for (const auto& part : windows.split(batch))
+    total += engine.forward(part).item<double>() * static_cast<double>(part.size(0));
   return total / static_cast<double>(windows.size(0));
 }
 
@@ -39,8 +40,9 @@ void print_memory(const Engine& engine, const Gpt& model, const Settings& s) {
   for (const auto& parameter : model.parameters()) count += parameter.numel();
   const auto bytes = [](std::int64_t size) { return shardline::bytes_text(static_cast<double>(size)); };
   const shardline::Memory held = engine.memory();
-  std::cout << text("memory per rank for {} parameters: {} and {} of scratch; unsharded it would be {}\n", count, bytes(held.total - held.scratch),
-                    bytes(held.scratch), bytes(shardline::estimate(count, {.stage = 0, .precision = s.engine.precision}).total));
+  std::cout << text("memory per rank for {} parameters: {} and {} of scratch; unsharded it would be {}\n",
+                    count, bytes(held.total - held.scratch), bytes(held.scratch),
+                    bytes(shardline::estimate(count, {.stage = 0, .precision = s.engine.precision}).total));
 }
 
 void print_sample(Gpt& model) {
@@ -53,7 +55,8 @@ void write_reports(const shardline::Profile& profile, const std::filesystem::pat
   profile.write_trace(folder / "trace.json");
   profile.write_html(folder / "profile.html");
   const std::string table = profile.summary().table();
-  if (!(std::ofstream(folder / "summary.txt") << table).flush()) throw std::runtime_error(text("cannot write in {}", folder.string()));
+  if (!(std::ofstream(folder / "summary.txt") << table).flush())
+    throw std::runtime_error(text("cannot write in {}", folder.string()));
   std::cout << table;
 }
 
@@ -61,7 +64,8 @@ int train(const Settings& s, const Corpus& corpus) {
   const auto world = shardline::World::from_environment(s.world);
   const bool speaks = world.rank() == 0;
   if (corpus.size() < s.batch * world.size()) {
-    throw std::invalid_argument(text("--data {} is too short for one step on {} ranks", s.data, world.size()));
+    throw std::invalid_argument(
+        text("--data {} is too short for one step on {} ranks", s.data, world.size()));
   }
   torch::manual_seed(0);
   const auto model = std::make_shared<Gpt>(s.size);
@@ -82,7 +86,8 @@ int train(const Settings& s, const Corpus& corpus) {
   const double loss_before = speaks ? held_out_loss(engine, corpus, s.batch) : 0;
 
   const auto loader = torch::data::make_data_loader(
-      corpus, shardline::DistributedSampler(corpus.size().value_or(0), world, {.consumed = consumed}), s.batch);
+      corpus, shardline::DistributedSampler(corpus.size().value_or(0), world, {.consumed = consumed}),
+      s.batch);
   auto batch = loader->begin();
   Progress progress(step, s.steps, s.batch * s.size.context * world.size());
   bool stopping = false;
@@ -128,8 +133,10 @@ int main(int argc, char** argv) {
     const auto settings = parse_settings({argv + 1, argv + argc});
     if (!settings) return 0;
     // Checked before the ranks start, so that a mistake is reported once.
-    const std::string bytes = read_text(settings->data, settings->size.context + 1, settings->batch * settings->ranks);
-    return shardline::launch(static_cast<int>(settings->ranks), [&] { return train(*settings, Corpus(bytes, settings->size.context + 1)); });
+    const std::string bytes =
+        read_text(settings->data, settings->size.context + 1, settings->batch * settings->ranks);
+    return shardline::launch(static_cast<int>(settings->ranks),
+                             [&] { return train(*settings, Corpus(bytes, settings->size.context + 1)); });
   } catch (const std::exception& error) {
     std::cerr << "train_gpt: " << error.what() << "\n";
     return 2;

@@ -25,8 +25,8 @@ class Engine {
  public:
   /// Collective. Moves the model to the rank's device, starts all ranks from rank 0's weights, and
   /// takes over the optimizer, which must be a stock Adam, AdamW or SGD.
-  Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer,
-         const World& world, const Options& options = {});
+  Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer, const World& world,
+         const Options& options = {});
   Engine(Engine&& other) noexcept;
   Engine& operator=(Engine&& other) noexcept;
   ~Engine();
@@ -85,8 +85,8 @@ class Engine {
 template <class Model>
 class ShardedEngine : public Engine {
  public:
-  ShardedEngine(std::shared_ptr<Model> model, torch::optim::Optimizer&& optimizer,
-                const World& world, const Options& options = {})
+  ShardedEngine(std::shared_ptr<Model> model, torch::optim::Optimizer&& optimizer, const World& world,
+                const Options& options = {})
       : Engine(model, std::move(optimizer), world, options), model_(std::move(model)) {}
 
   ShardedEngine(const torch::nn::ModuleHolder<Model>& model, torch::optim::Optimizer&& optimizer,

@@ -53,11 +53,9 @@ double accumulate_as(const AccumulateArgs& args) {
       const T* a = piece(n) + at;
       if (n + 1 < args.pieces) {
         const T* b = piece(n + 1) + at;
-        squares = add ? sum_loop<T, 2, true>(shard, a, b, count)
-                      : sum_loop<T, 2, false>(shard, a, b, count);
+        squares = add ? sum_loop<T, 2, true>(shard, a, b, count) : sum_loop<T, 2, false>(shard, a, b, count);
       } else {
-        squares = add ? sum_loop<T, 1, true>(shard, a, a, count)
-                      : sum_loop<T, 1, false>(shard, a, a, count);
+        squares = add ? sum_loop<T, 1, true>(shard, a, a, count) : sum_loop<T, 1, false>(shard, a, a, count);
       }
     }
     total += squares;
@@ -66,8 +64,8 @@ double accumulate_as(const AccumulateArgs& args) {
 }
 
 template <class T, Rule R>
-SHARDLINE_SIMD void update_loop(const UpdateArgs& args, const Coefficients<Wide<T>> c,
-                                std::int64_t begin, std::int64_t end) {
+SHARDLINE_SIMD void update_loop(const UpdateArgs& args, const Coefficients<Wide<T>> c, std::int64_t begin,
+                                std::int64_t end) {
   auto* __restrict weights = static_cast<T*>(args.weights);
   auto* __restrict extras = static_cast<Extra<T>*>(args.extra);
   const auto* __restrict gradients = static_cast<const Wide<T>*>(args.gradients);
@@ -81,8 +79,7 @@ SHARDLINE_SIMD void update_loop(const UpdateArgs& args, const Coefficients<Wide<
     if constexpr (kHasExtra<T>) extra = extras[i];
     if constexpr (R != Rule::sgd) first = firsts[i];
     if constexpr (R == Rule::adam) second = seconds[i];
-    split<T>(updated<R>(c, join<T>(weights[i], extra), gradients[i], first, second), weights[i],
-             extra);
+    split<T>(updated<R>(c, join<T>(weights[i], extra), gradients[i], first, second), weights[i], extra);
     if constexpr (kHasExtra<T>) extras[i] = extra;
     if constexpr (R != Rule::sgd) firsts[i] = first;
     if constexpr (R == Rule::adam) seconds[i] = second;
@@ -100,8 +97,7 @@ void pack(const PackArgs& args) {
   } else if (args.count > 0) {
     std::memcpy(args.to, args.from, args.count * size);
   }
-  std::memset(static_cast<char*>(args.to) + args.count * size, 0,
-              (args.padded - args.count) * size);
+  std::memset(static_cast<char*>(args.to) + args.count * size, 0, (args.padded - args.count) * size);
 }
 
 double accumulate(const AccumulateArgs& args) {
@@ -128,8 +124,7 @@ void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end) {
   }
 }
 
-void join_master(DType dtype, const void* weights, const void* extra, float* master,
-                 std::int64_t count) {
+void join_master(DType dtype, const void* weights, const void* extra, float* master, std::int64_t count) {
   with_type(dtype, [&]<class T>(T) {
     if constexpr (kHasExtra<T>) {
       for (std::int64_t i = 0; i < count; ++i) {
@@ -139,8 +134,7 @@ void join_master(DType dtype, const void* weights, const void* extra, float* mas
   });
 }
 
-void split_master(DType dtype, const float* master, void* weights, void* extra,
-                  std::int64_t count) {
+void split_master(DType dtype, const float* master, void* weights, void* extra, std::int64_t count) {
   with_type(dtype, [&]<class T>(T) {
     if constexpr (kHasExtra<T>) {
       for (std::int64_t i = 0; i < count; ++i) {

@@ -16,8 +16,7 @@ void decide(const DecideArgs& args);
 void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end);
 
 /// Convert between 16-bit weights with their extra bits, and fp32 master weights.
-void join_master(DType dtype, const void* weights, const void* extra, float* master,
-                 std::int64_t count);
+void join_master(DType dtype, const void* weights, const void* extra, float* master, std::int64_t count);
 void split_master(DType dtype, const float* master, void* weights, void* extra, std::int64_t count);
 
 }  // namespace shardline::kernels::cpu

@@ -1,9 +1,9 @@
+#include <cub/block/block_reduce.cuh>
 #include <thrust/execution_policy.h>
 #include <thrust/iterator/counting_iterator.h>
 #include <thrust/transform.h>
 
 #include <algorithm>
-#include <cub/block/block_reduce.cuh>
 #include <stdexcept>
 #include <string>
 
@@ -154,8 +154,8 @@ __global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
     const Real master = join<T>(weights.lane[i], extra.lane[i]);
-    split<T>(updated<R>(c, master, gradients.lane[i], first.lane[i], second.lane[i]),
-             weights.lane[i], extra.lane[i]);
+    split<T>(updated<R>(c, master, gradients.lane[i], first.lane[i], second.lane[i]), weights.lane[i],
+             extra.lane[i]);
   }
   vector_at<T>(args.weights, v) = weights;
   if constexpr (kHasExtra<T>) vector_at<Extra<T>>(args.extra, v) = extra;
@@ -188,8 +188,7 @@ void accumulate(const AccumulateArgs& args, double* partials, cudaStream_t strea
   check_launch("accumulate");
 }
 
-void total(const double* partials, std::int64_t count, double* scratch, double* result,
-           cudaStream_t stream) {
+void total(const double* partials, std::int64_t count, double* scratch, double* result, cudaStream_t stream) {
   // thrust::reduce hands its result to the host, and so waits. Transforms leave it on the device,
   // and need no temporary memory.
   constexpr std::int64_t kFewer = 32;
@@ -213,8 +212,7 @@ void update(const UpdateArgs& args, cudaStream_t stream) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
     with_rule(args, [&](auto rule) {
-      update_kernel<T, decltype(rule)::value>
-          <<<blocks_for(args.count / kLanes), kThreads, 0, stream>>>(args);
+      update_kernel<T, decltype(rule)::value><<<blocks_for(args.count / kLanes), kThreads, 0, stream>>>(args);
     });
   });
   check_launch("update");

@@ -16,14 +16,13 @@ void pack(const PackArgs& args, cudaStream_t stream);
 void accumulate(const AccumulateArgs& args, double* partials, cudaStream_t stream);
 
 /// Adds up partial sums, always in the same order. `scratch` holds `kPartials` values.
-void total(const double* partials, std::int64_t count, double* scratch, double* result,
-           cudaStream_t stream);
+void total(const double* partials, std::int64_t count, double* scratch, double* result, cudaStream_t stream);
 
 void decide(const DecideArgs& args, cudaStream_t stream);
 void update(const UpdateArgs& args, cudaStream_t stream);
 
 /// Runs on the handle's stream, and accumulates 16-bit products in fp32.
-void gemm(cublasHandle_t handle, DType dtype, const GemmLayout& layout, const void* a,
-          const void* b, void* c, bool add);
+void gemm(cublasHandle_t handle, DType dtype, const GemmLayout& layout, const void* a, const void* b, void* c,
+          bool add);
 
 }  // namespace shardline::kernels::cuda

@@ -51,7 +51,9 @@ class ShardedEngine(nn.Module):
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
         if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel, ShardedEngine)):
-            raise ValueError(f"The model is wrapped in {type(model).__name__} already. Pass its .module instead.")
+            raise ValueError(
+                f"The model is wrapped in {type(model).__name__} already. Pass its .module instead."
+            )
         self.world = init()
         self.module = model
         self.optimizer = optimizer
@@ -181,7 +183,9 @@ class ShardedEngine(nn.Module):
             self._core.ignore(tensor)
 
     def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("A ShardedEngine cannot be copied or pickled. Use engine.module, or engine.save(folder).")
+        raise TypeError(
+            "A ShardedEngine cannot be copied or pickled. Use engine.module, or engine.save(folder)."
+        )
 
 
 class _Guarded:
@@ -244,7 +248,11 @@ def _whole_number(name: str, value: Any) -> int:
 
 
 def estimate(
-    count: float, ranks: int = 1, stage: int = 2, precision: Precision = "fp32", bucket_bytes: int | None = None
+    count: float,
+    ranks: int = 1,
+    stage: int = 2,
+    precision: Precision = "fp32",
+    bucket_bytes: int | None = None,
 ) -> _core.Memory:
     """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training."""
     return _core.estimate(

@@ -34,9 +34,14 @@ def encode(value: object, path: str = "extra", depth: int = 0) -> object:
         return value
     if isinstance(value, (list, tuple, set)):
         parts = [encode(part, f"{path}[{index}]", depth + 1) for index, part in enumerate(value)]
-        return parts if isinstance(value, list) else _tagged("set" if isinstance(value, set) else "tuple", parts)
+        return (
+            parts if isinstance(value, list) else _tagged("set" if isinstance(value, set) else "tuple", parts)
+        )
     if isinstance(value, Mapping):
-        pairs = [[encode(key, path, depth + 1), encode(part, f"{path}[{key!r}]", depth + 1)] for key, part in value.items()]
+        pairs = [
+            [encode(key, path, depth + 1), encode(part, f"{path}[{key!r}]", depth + 1)]
+            for key, part in value.items()
+        ]
         if type(value) in (Counter, OrderedDict):
             return _tagged(type(value).__name__, pairs)
         plain = all(isinstance(key, str) and key != _TAG for key in value)
@@ -47,7 +52,10 @@ def encode(value: object, path: str = "extra", depth: int = 0) -> object:
         return _tagged("path", str(value))
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         data = value.detach().cpu().contiguous().view(-1).view(torch.uint8)
-        return _tagged("tensor", [str(value.dtype).removeprefix("torch."), list(value.shape), _base64(bytes(data.tolist()))])
+        return _tagged(
+            "tensor",
+            [str(value.dtype).removeprefix("torch."), list(value.shape), _base64(bytes(data.tolist()))],
+        )
     raise TypeError(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. "
         "Use numbers, text, bytes, paths, tensors, and containers of them."

@@ -49,7 +49,9 @@ def _parts(value: object) -> tuple[str, Iterator[tuple[str, object]]] | None:
     if isinstance(value, nn.Module):
         members = {**_attributes(value), **value._modules, **value._parameters, **value._buffers}
         return "attribute", ((f".{name}", part) for name, part in members.items())
-    if isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+    if isinstance(value, types.SimpleNamespace) or (
+        dataclasses.is_dataclass(value) and not isinstance(value, type)
+    ):
         return "attribute", ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())
     return None
 
@@ -92,7 +94,9 @@ class ModelAdapter:
         for prefix, module in _modules(self._model):
             transient = getattr(module, "_non_persistent_buffers_set", ())
             parameters += [(prefix + n, t, True) for n, t in module._parameters.items() if t is not None]
-            buffers += [(prefix + n, t, n not in transient) for n, t in module._buffers.items() if t is not None]
+            buffers += [
+                (prefix + n, t, n not in transient) for n, t in module._buffers.items() if t is not None
+            ]
         for name, tensor, _ in parameters + buffers:
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before wrapping.")
@@ -125,7 +129,12 @@ class ModelAdapter:
         """Whether any optimizer of this process holds `leaf`, and whether it is a Parameter."""
 
         def optimized() -> bool:
-            return any(p is leaf for o in self._optimizers for g in getattr(o, "param_groups", ()) for p in g["params"])
+            return any(
+                p is leaf
+                for o in self._optimizers
+                for g in getattr(o, "param_groups", ())
+                for p in g["params"]
+            )
 
         if not optimized():
             # Nothing but the collector knows of all optimizers. It is slow, so they are remembered.

@@ -36,15 +36,27 @@ class OptimizerAdapter:
         if isinstance(self._optimizer, SGD):
             momentum, dampening = float(group["momentum"]), float(group["dampening"])
             return _core.Hyper(
-                lr, decay, momentum=momentum, dampening=dampening, nesterov=bool(group["nesterov"]), maximize=maximize
+                lr,
+                decay,
+                momentum=momentum,
+                dampening=dampening,
+                nesterov=bool(group["nesterov"]),
+                maximize=maximize,
             )
         beta1, beta2 = map(float, group["betas"])
         decoupled = bool(group["decoupled_weight_decay"])
-        return _core.Hyper(lr, decay, beta1, beta2, float(group["eps"]), adam=True, decoupled=decoupled, maximize=maximize)
+        return _core.Hyper(
+            lr, decay, beta1, beta2, float(group["eps"]), adam=True, decoupled=decoupled, maximize=maximize
+        )
 
     def state(self) -> list[tuple[Tensor, int, Tensor | None, Tensor | None]]:
         return [
-            (parameter, int(held.get("step", 1)), held.get("exp_avg", held.get("momentum_buffer")), held.get("exp_avg_sq"))
+            (
+                parameter,
+                int(held.get("step", 1)),
+                held.get("exp_avg", held.get("momentum_buffer")),
+                held.get("exp_avg_sq"),
+            )
             for parameter, held in self._optimizer.state.items()
             if held
         ]

@@ -61,7 +61,9 @@ class World:
         self._core.fail(cause.encode(errors="backslashreplace").decode())
 
     def __repr__(self) -> str:
-        return f"World(rank={self.rank}, size={self.size}, local_rank={self.local_rank}, device='{self.device}')"
+        return (
+            f"World(rank={self.rank}, size={self.size}, local_rank={self.local_rank}, device='{self.device}')"
+        )
 
 
 def init(
@@ -105,7 +107,9 @@ def _first_world(core: _core.World) -> World:
 def _start_torch_distributed(core: _core.World) -> None:
     nccl = core.device.type == "cuda" and not core.shares_devices
     store = dist.PrefixStore("torch", core.store)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", store=store, rank=core.rank, world_size=core.size)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if nccl else "gloo", store=store, rank=core.rank, world_size=core.size
+    )
 
     @atexit.register
     def stop() -> None:

@@ -40,7 +40,9 @@ class _EnginePrecision(Precision):
 
     def __init__(self, strategy: "ShardlineStrategy", chosen: Precision) -> None:
         if chosen.precision not in _PRECISIONS:
-            raise ValueError(f"precision={chosen.precision!r} is not supported. Use one of {', '.join(_PRECISIONS)}.")
+            raise ValueError(
+                f"precision={chosen.precision!r} is not supported. Use one of {', '.join(_PRECISIONS)}."
+            )
         self.precision = chosen.precision
         self.engine_precision, self._dtype = _PRECISIONS[chosen.precision]
         self._strategy = strategy
@@ -53,9 +55,13 @@ class _EnginePrecision(Precision):
     def convert_input(self, data: Any) -> Any:
         if self._dtype is None or self._strategy.engine is None:
             return data
-        return map_tensors(data, lambda tensor, _: tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+        return map_tensors(
+            data, lambda tensor, _: tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+        )
 
-    def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(
+        self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:  # type: ignore[override]
         if args or kwargs or is_overridden("backward", model):
             model.backward(tensor, *args, **kwargs)
         else:
@@ -108,9 +114,14 @@ class ShardlineStrategy(DDPStrategy):
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         if len(self.optimizers) != 1:
-            raise ValueError(f"ShardlineStrategy needs one optimizer, and configure_optimizers gave {len(self.optimizers)}.")
+            raise ValueError(
+                f"ShardlineStrategy needs one optimizer, and configure_optimizers gave {len(self.optimizers)}."
+            )
         plugin = self.precision_plugin
-        options = {**self._options, "precision": plugin.engine_precision if isinstance(plugin, _EnginePrecision) else "fp32"}
+        options = {
+            **self._options,
+            "precision": plugin.engine_precision if isinstance(plugin, _EnginePrecision) else "fp32",
+        }
         self.engine = None  # an earlier fit's state goes before the new one is allocated
         self.engine = ShardedEngine(trainer.lightning_module, self.optimizers[0], **options)
 
@@ -136,7 +147,9 @@ class ShardlineStrategy(DDPStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         return {}
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
         if self.engine is None:
             return super().save_checkpoint(checkpoint, filepath, storage_options)
         extra = {**checkpoint, "state_dict": {}}

@@ -1,0 +1,83 @@
+# Each target sets up what it needs. Name a LibTorch with LIBTORCH=/path, or a Python that has torch
+# with PYTHON=/path. Otherwise python3's torch is used, or a pinned one in a cached environment.
+
+PYTHON ?= python3
+BUILD ?= build
+# A compiler needs about 2 GB for LibTorch's headers.
+JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo)
+export PYTHON
+
+VENV := $(abspath $(BUILD))/venv
+IN_VENV := PATH="$(VENV)/bin:$$PATH" PYTHONPATH="$(abspath $(BUILD))/python" SHARDLINE_BUILD="$(abspath $(BUILD))"
+SOURCES = $(shell find bench engine examples include kernels python tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+# The Python package needs torch's Python side, which a bare LibTorch lacks.
+WITH_PYTHON := $(if $(LIBTORCH),OFF,ON)
+
+# $(call prepare,dependency groups,CMake options)
+define prepare
+	@mkdir -p $(BUILD)
+	@venv=$$(cmake/environment.sh $(if $(LIBTORCH),,torch) build $(1)) && ln -sfn "$$venv" "$(VENV)"
+	@$(IN_VENV) cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja) \
+		-DPython_EXECUTABLE="$(VENV)/bin/python" -DCMAKE_PREFIX_PATH="$(CURDIR)/.deps/usr" \
+		$(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))") $(2)
+endef
+COMPILE = @$(IN_VENV) cmake --build $(BUILD) --parallel $(JOBS)
+FIND_GOOGLE = @test -d .deps || echo | $(CXX) -x c++ -E -include gtest/gtest.h -include benchmark/benchmark.h - >/dev/null 2>&1 || cmake/fetch.sh
+
+.PHONY: all demo test test-build test-cpp test-python lint format bench gpu-check deps clean
+.NOTPARALLEL:
+
+all:
+	$(call prepare)
+	$(COMPILE) --target train_gpt shardline_command
+
+# Two ranks, which share the card on a machine with one GPU.
+demo: all
+	@$(BUILD)/examples/train_gpt --ranks 2 --share-devices $(ARGS)
+
+test: test-cpp test-python
+
+test-build:
+	$(FIND_GOOGLE)
+	$(call prepare,$(if $(LIBTORCH),,test),-DSHARDLINE_TESTS=ON -DSHARDLINE_PYTHON=$(WITH_PYTHON))
+	$(COMPILE)
+
+# ONLY=word runs the tests that have it in their name.
+test-cpp: test-build
+	$(BUILD)/tests/shardline_tests --gtest_brief=1 --gtest_filter='*$(ONLY)*'
+
+test-python: test-build
+ifeq ($(WITH_PYTHON),ON)
+	$(IN_VENV) python -m pytest -q -k '$(ONLY)' || test "$$?$(if $(ONLY),-chosen)" = 5-chosen
+else
+	@echo "The Python tests were not run: LIBTORCH has no Python package."
+endif
+
+lint:
+	$(FIND_GOOGLE)
+	$(call prepare,test lint,-DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=$(WITH_PYTHON))
+	@$(IN_VENV) clang-format --dry-run --Werror $(SOURCES)
+	$(IN_VENV) ruff format --check --quiet . && $(IN_VENV) ruff check --quiet .
+	$(IN_VENV) PYTHONPATH= mypy
+	$(IN_VENV) python cmake/tidy.py $(BUILD) $(JOBS)
+
+format:
+	$(call prepare,lint)
+	@$(IN_VENV) clang-format -i $(SOURCES)
+	$(IN_VENV) ruff format --quiet .
+
+bench:
+	$(FIND_GOOGLE)
+	$(call prepare,bench,-DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=ON)
+	$(COMPILE) --target shardline_bench shardline_python
+	$(BUILD)/bench/shardline_bench
+	$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
+
+gpu-check:
+	@cmake/gpu_check.sh $(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))")
+
+deps:
+	cmake/fetch.sh
+
+clean:
+	rm -rf $(BUILD) build-gpu build-asan build-tsan

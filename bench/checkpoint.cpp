@@ -1,0 +1,64 @@
+// A save against writing and flushing the same bytes plainly, in the temporary folder.
+#include <fcntl.h>
+#include <malloc.h>
+
+#include <fstream>
+
+#include "bench/race.h"
+#include "engine/comm/job.h"
+#include "engine/plan/text.h"
+
+namespace {
+
+namespace fs = std::filesystem;
+using namespace shardline;
+
+/// Like a save, it replaces an older file, which it then has to free.
+void write_plainly(const fs::path& path, const std::string& bytes) {
+  const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600));
+  TORCH_CHECK(
+      ::write(file.get(), bytes.data(), bytes.size()) == std::ssize(bytes) && ::fsync(file.get()) == 0,
+      "cannot write ", path);
+}
+
+double status_bytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  double kilobytes = 0;
+  for (std::string word; status >> word && word != field;) {
+  }
+  status >> kilobytes;
+  return 1024 * kilobytes;
+}
+
+double extra_resident_bytes(const std::function<void()>& work) {
+  ::malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << "5";  // resets the peak
+  const double before = status_bytes("VmRSS:");
+  work();
+  return status_bytes("VmHWM:") - before;
+}
+
+void checkpoint(benchmark::State& state) {
+  constexpr std::int64_t kBucket = 4 << 20;
+  const fs::path folder =
+      fs::temp_directory_path() /
+      ("shardline-bench-" + world().job()->watchdog->exchange("race", random_token(), 600).front());
+  Trainer small(std::make_shared<Stack>(4, 1024), 1, {.bucket_bytes = kBucket});
+  Trainer large(std::make_shared<Stack>(40, 1024), 1, {.bucket_bytes = kBucket});
+  for (Trainer* trainer : {&small, &large}) trainer->steps();
+  const std::string bytes(std::size_t{40} * 1024 * 1024 * 12 / world().size(), 'x');
+  auto ms = race(state, {{"small", [&] { small.engine.save(folder / "small"); }},
+                         {"large", [&] { large.engine.save(folder / "large"); }},
+                         {"plain", [&] { write_plainly(folder / std::to_string(world().rank()), bytes); }},
+                         {"load", [&] { large.engine.load(folder / "large"); }}});
+  state.counters["share_of_plain_speed"] = ms["plain"] / ms["large"];
+  state.counters["ten_times_the_size"] = ms["large"] / ms["small"];
+  state.counters["extra_buckets_to_save"] =
+      extra_resident_bytes([&] { large.engine.save(folder / "large"); }) / kBucket;
+  state.counters["extra_buckets_to_load"] =
+      extra_resident_bytes([&] { large.engine.load(folder / "large"); }) / kBucket;
+  world().run_once([&] { fs::remove_all(folder); });
+}
+RACE(checkpoint, 7);
+
+}  // namespace

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Builds and checks the CUDA back end. Needs nvcc, a CUDA build of torch and a GPU, but no network
+# if `make deps` was run beforehand.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+cards=$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true)
+if [ "$cards" = 0 ]; then
+  echo "gpu-check: no GPU was found, so nothing was checked." >&2
+  exit 1
+fi
+nvidia-smi --list-gpus
+build=build-gpu
+jobs=$(nproc)
+cmake -S . -B $build -DSHARDLINE_CUDA=ON -DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DCMAKE_CUDA_ARCHITECTURES=native \
+  -DCMAKE_PREFIX_PATH="$PWD/.deps/usr" -DPython_EXECUTABLE="$(command -v "${PYTHON:-python3}")" "$@" | grep shardline:
+cmake --build $build --parallel "$jobs" >$build/log || { tail -n 60 $build/log; exit 1; }
+
+failed=()
+check() {
+  echo "== $1 (after $SECONDS s)"
+  "${@:2}" || failed+=("$1")
+}
+tests() {  # in several processes at once, since each test spends most of its time starting CUDA
+  local shards=$((jobs > 12 ? 6 : (jobs + 1) / 2))
+  seq 0 $((shards - 1)) | SHARDLINE_TEST_GPU=1 GTEST_TOTAL_SHARDS=$shards xargs -P "$shards" -I{} \
+    env GTEST_SHARD_INDEX={} $build/tests/shardline_tests --gtest_brief=1 --gtest_filter="$1"
+}
+sanitize() {
+  SHARDLINE_TEST_GPU=1 compute-sanitizer --tool "$1" --target-processes all --kernel-name kns=shardline \
+    --report-api-errors no --error-exitcode 1 $build/tests/shardline_tests --gtest_brief=1 --gtest_filter="$2"
+}
+gpt() { $build/examples/train_gpt --devices cuda --steps 200 "$@" | grep -E '^(training|step 200|held-out)'; }
+
+check "kernels against the CPU's" tests '*DeviceKernels*'
+# One rank uses NCCL. More use it too where each has a card, and otherwise share through the host.
+check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:Checkpoint.Version*'
+check "collectives on every card" $build/bin/shardline doctor --devices cuda --ranks "$cards"
+for precision in fp32 bf16 fp16; do
+  check "GPT in $precision over NCCL" gpt --ranks "$cards" --precision $precision --overlap full
+done
+SHARDLINE_TRANSPORT=gloo check "GPT on two ranks sharing a card over Gloo" \
+  gpt --ranks 2 --devices 0 --share-devices --precision bf16
+check "compute-sanitizer memcheck" sanitize memcheck '*DeviceKernels*Float:*DeviceKernels*BFloat16:Differential*native_ranks1'
+check "compute-sanitizer racecheck" sanitize racecheck '*DeviceKernels.Accumulate*BFloat16:*DeviceKernels.Update*BFloat16'
+check "benchmarks" $build/bench/shardline_bench --ranks="$cards" --benchmark_filter='update|step_against|cost_of'
+
+if [ ${#failed[@]} -gt 0 ]; then
+  printf 'gpu-check FAILED: %s\n' "${failed[@]}" >&2
+  exit 1
+fi
+echo "gpu-check passed on $cards GPU(s) in $SECONDS s."

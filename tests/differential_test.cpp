@@ -1,0 +1,110 @@
+// Random models and loops against one process. SHARDLINE_TEST_CASES=5000 runs it for longer, and
+// SHARDLINE_TEST_SEED starts it elsewhere.
+#include <random>
+
+#include "engine/runtime/launcher.h"
+#include "tests/support/loop.h"
+
+namespace {
+
+int from_environment(const char* name, int otherwise) {
+  return std::stoi(shardline::process_variable(name).value_or(std::to_string(otherwise)));
+}
+
+/// Dice that fall the same way wherever they are made from the same numbers.
+class Dice {
+ public:
+  Dice(std::initializer_list<int> numbers) {
+    std::seed_seq seeds(numbers);
+    random_.seed(seeds);
+  }
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+  bool one_in(int odds) { return below(odds) == 0; }
+
+ private:
+  std::mt19937 random_;
+};
+
+std::string name(char kind, int layer) { return kind + std::to_string(layer); }
+
+std::shared_ptr<Net> random_model(int seed) {
+  Dice dice{seed, 1};
+  auto net = std::make_shared<Net>(0, seed);
+  const int layers = 1 + dice.below(6);
+  for (int i = 0; i < layers; ++i) {
+    const bool tied = i > 0 && dice.one_in(4);
+    const std::int64_t hidden = tied ? (*net)[name('w', i - 1)].size(0) : dice.below(30);
+    const Tensor fresh = dice.one_in(4) ? torch::randn({kWidth, hidden}).t() : torch::randn({hidden, kWidth});
+    net->register_parameter(name('w', i), tied ? (*net)[name('w', i - 1)] : fresh / 3, !dice.one_in(5));
+    net->register_parameter(name('b', i), torch::randn({hidden}), !dice.one_in(5));
+    net->register_parameter(name('v', i), torch::randn({hidden, kWidth}) / 5);
+  }
+  net->register_parameter("gain", torch::tensor(1.0));
+  net->into_bucket = dice.one_in(2);
+  net->body = [seed, layers, routed = dice.one_in(2)](Net& n, Tensor x, const At& at) {
+    Dice route{seed, at.rank, at.step, at.micro};
+    for (int hop = routed ? route.below(2 * layers) : layers; hop > 0; --hop) {
+      const int i = routed ? route.below(layers) : layers - hop;
+      x = x + n.layer(i, x).mm(n[name('v', i)]);
+    }
+    return loss_of((x * n["gain"]).tanh());
+  };
+  return net;
+}
+
+std::unique_ptr<Optimizer> random_optimizer(int seed, Net& net) {
+  std::vector<Tensor> unique;
+  for (const Tensor& parameter : net.parameters()) {
+    if (std::ranges::none_of(unique, [&](const Tensor& seen) { return seen.is_same(parameter); }))
+      unique.push_back(parameter);
+  }
+  Dice dice{seed, 2};
+  if (dice.one_in(2)) return std::make_unique<torch::optim::AdamW>(adamw(unique));
+  return std::make_unique<torch::optim::SGD>(
+      unique, torch::optim::SGDOptions(0.1).momentum(0.4 * dice.below(3)).weight_decay(0.05));
+}
+
+Loop random_loop(int seed) {
+  Dice dice{seed, 3};
+  Loop loop;
+  loop.options.stage = 1 + dice.below(2);
+  loop.options.bucket_bytes = 32 << dice.below(9);
+  loop.options.overlap = static_cast<shardline::Overlap>(dice.below(3));
+  if (dice.one_in(2)) loop.options.max_grad_norm = 0.1;
+  loop.hint = dice.one_in(2);
+  loop.plain = dice.one_in(4);
+  loop.weighted = !loop.plain && dice.one_in(3);
+  loop.model = [seed] { return random_model(seed); };
+  loop.optimizer = [seed](Net& net) { return random_optimizer(seed, net); };
+  loop.micros = [seed](int step) { return 1 + Dice{seed, 4, step}.below(3); };
+  loop.rows = [seed](const At& at) { return 1 + Dice{seed, 5, at.rank, at.step, at.micro}.below(6); };
+  loop.after_step = [seed](Net& net, Optimizer&, int step) {
+    Dice toggles{seed, 6, step};
+    for (const auto& item : net.named_parameters()) {
+      if (item.key() != "gain" && toggles.one_in(8))
+        item.value().requires_grad_(!item.value().requires_grad());
+    }
+  };
+  return loop;
+}
+
+class Differential : public testing::TestWithParam<std::tuple<On, int>> {};
+INSTANTIATE_TEST_SUITE_P(
+    , Differential, testing::Combine(testing::Values(On::native, On::gloo, On::sim), testing::Range(1, 5)),
+    [](const auto& info) {
+      return name_of(std::get<0>(info.param)) + "_ranks" + std::to_string(std::get<1>(info.param));
+    });
+
+TEST_P(Differential, RandomModelsAndLoopsMatchOneProcess) {
+  const auto [on, ranks] = GetParam();
+  const int first = from_environment("SHARDLINE_TEST_SEED", 100'000 * ranks + 10'000 * static_cast<int>(on));
+  on_ranks(ranks, on, [&](const shardline::World& world) {
+    for (int seed = first; seed < first + from_environment("SHARDLINE_TEST_CASES", 15); ++seed) {
+      SCOPED_TRACE("SHARDLINE_TEST_SEED=" + std::to_string(seed));
+      random_loop(seed).expect_matches_one_process(world);
+      if (world.any(HasFailure())) return;
+    }
+  });
+}
+
+}  // namespace

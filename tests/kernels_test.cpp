@@ -1,0 +1,205 @@
+#include <torch/torch.h>
+
+#include <random>
+
+#include "engine/backend/backends.h"
+#include "kernels/gemm_layout.h"
+#include "kernels/math.h"
+#include "tests/support/ranks.h"
+
+namespace {
+
+using namespace shardline;
+using namespace shardline::kernels;
+using torch::Tensor;
+
+template <class Ours, class Theirs>
+void expect_same_conversions() {
+  const auto same = [](float a, float b) {
+    return bits_as<int>(a) == bits_as<int>(b) || (std::isnan(a) && std::isnan(b));
+  };
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const float value = widen(static_cast<Ours>(bits));
+    ASSERT_TRUE(same(value, Theirs(static_cast<std::uint16_t>(bits), Theirs::from_bits()))) << bits;
+    // The value itself, the tie with its neighbour, and both sides of that tie.
+    const float tie = value / 2 + widen(static_cast<Ours>(bits + 1)) / 2;
+    for (const float x :
+         {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie), value * 1.0004F}) {
+      ASSERT_TRUE(same(widen(narrow<Ours>(x)), Theirs(x))) << x;
+    }
+  }
+}
+
+TEST(Formats, ConvertAsLibTorchDoes) {
+  expect_same_conversions<BFloat16, c10::BFloat16>();
+  expect_same_conversions<Half, c10::Half>();
+}
+
+TEST(Formats, ARemainderRestoresTheMasterAndNeverChangesAWrittenWeight) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 300'000; ++i) {
+    const auto bits = static_cast<std::uint32_t>(i % 3 == 0 ? (random() & 0xffff0000) | 0x8000 : random());
+    BFloat16 working{};
+    std::int16_t rest = 0;
+    split(bits_as<float>(bits), working, rest);
+    if (std::isnormal(widen(working))) {
+      ASSERT_NEAR(bits_as<std::uint32_t>(join(working, rest)), bits, (bits & 0xffff) == 0x8000 ? 1 : 0);
+    }
+    const auto written = static_cast<BFloat16>(i % 0x7f81);  // from zero to infinity
+    ASSERT_EQ(narrow<BFloat16>(join(written, rest)), written);
+  }
+}
+
+TEST(GemmLayout, GivesTheWeightGradientUnderColumnMajorRules) {
+  on_ranks(1, On::native, [](const World&) {
+    const Tensor input = torch::randn({5, 3});
+    const Tensor grad_output = torch::randn({5, 7});
+    const Tensor result = torch::zeros({7, 3});
+    const GemmLayout l = weight_gradient_layout(5, 3, 7);
+    const float* a = input.data_ptr<float>();
+    const float* b = grad_output.data_ptr<float>();
+    ASSERT_GE(l.lda, l.transpose_a ? l.k : l.m);
+    ASSERT_GE(l.ldb, l.transpose_b ? l.n : l.k);
+    for (std::int64_t at = 0; at < l.m * l.n * l.k; ++at) {
+      const std::int64_t i = at % l.m;
+      const std::int64_t j = at / l.m % l.n;
+      const std::int64_t k = at / l.m / l.n;
+      result.data_ptr<float>()[i + j * l.ldc] +=
+          a[l.transpose_a ? k + i * l.lda : i + k * l.lda] * b[l.transpose_b ? j + k * l.ldb : k + j * l.ldb];
+    }
+    EXPECT_TRUE(result.allclose(grad_output.t().mm(input), 1e-5, 1e-5));
+  });
+}
+
+/// These run the kernels of the rank's device, so in the GPU check they are the CUDA ones.
+class DeviceKernels : public testing::TestWithParam<DType> {
+ protected:
+  static void run(const std::function<void(Kernels&, const at::TensorOptions&)>& body) {
+    on_ranks(1, On::native, [&](const World& world) {
+      body(*world.job()->backend->make_kernels(*world.job()),
+           at::TensorOptions(world.device()).dtype(scalar_type(GetParam())));
+    });
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, DeviceKernels, testing::Values(DType::f32, DType::f64, DType::bf16, DType::f16),
+                         [](const auto& info) {
+                           return std::string(c10::toString(scalar_type(info.param)));
+                         });
+
+TEST_P(DeviceKernels, PackCopiesOrAddsAtAnyAlignmentAndZeroesThePadding) {
+  run([](Kernels& kernels, const at::TensorOptions& options) {
+    for (const std::int64_t count : {0, 1, 7, 8, 1001, 300'003}) {
+      for (const int shift : {0, 1}) {
+        const Tensor from = torch::randn({count + shift}, options).slice(0, shift);
+        const Tensor to = torch::ones({count + 14}, options);
+        const View target = View::of(to).part(0, count + 13);
+        kernels.pack(target, View::of(from), false);
+        kernels.pack(target, View::of(from), true);
+        EXPECT_TRUE(to.equal(torch::cat({2 * from, torch::zeros({13}, options), torch::ones({1}, options)})))
+            << count;
+      }
+    }
+  });
+}
+
+TEST_P(DeviceKernels, AccumulateSumsWideAndTakesTheNorm) {
+  run([](Kernels& kernels, const at::TensorOptions& options) {
+    constexpr std::int64_t kCount = 1'200'008;
+    const c10::ScalarType wide = scalar_type(wide_of(GetParam()));
+    const View partials = kernels.zeros(DType::f64, kernels.partials());
+    const View norm = kernels.zeros(DType::f64, 1);
+    for (int count = 1; count <= 5; ++count) {
+      const Tensor others = torch::randn({count, kCount}, options);
+      const Tensor own = torch::randn({kCount}, options);
+      const Tensor shard = torch::randn({kCount}, options.dtype(wide));
+      const bool add = count % 2 == 0;
+      const Tensor expected =
+          others.slice(0, 0, -1).sum(0, false, wide) + own + shard * static_cast<int>(add);
+      kernels.accumulate({View::of(shard), add, partials},
+                         {count, count - 1, View::of(own), View::of(others), kCount});
+      kernels.total(partials, kernels.zeros(DType::f64, kernels.partials()), norm);
+      EXPECT_TRUE(shard.allclose(expected, 1e-5, 1e-5));
+      EXPECT_NEAR(norm.tensor().item<double>() / expected.to(torch::kDouble).square().sum().item<double>(), 1,
+                  1e-5);
+    }
+  });
+}
+
+TEST_P(DeviceKernels, WeightGradientMatchesAten) {
+  run([](Kernels& kernels, const at::TensorOptions& options) {
+    const Tensor input = torch::randn({33, 40}, options);
+    const Tensor grad_output = torch::randn({33, 21}, options);
+    const Tensor to = torch::full({21, 40}, NAN, options);
+    for (const bool add : {false, true}) kernels.weight_gradient(View::of(to), grad_output, input, add);
+    const Tensor expected = 2 * grad_output.to(torch::kDouble).t().mm(input.to(torch::kDouble));
+    EXPECT_LT(((to - expected).norm() / expected.norm()).item<double>(),
+              size_of(GetParam()) == 2 ? 1e-2 : 1e-5);
+  });
+}
+
+template <class T>
+View bytes_on(c10::Device device, const std::vector<T>& values) {
+  const View host =
+      View::allocate(c10::kCPU, DType::byte, static_cast<std::int64_t>(sizeof(T) * values.size()));
+  std::ranges::copy(values, host.get<T>());
+  return View::of(host.tensor().to(device));
+}
+
+/// Three steps on a shard of three parameters, of which the second is unused. Returns the weights.
+Tensor three_updates(Kernels& kernels, DType dtype, const Hyper& hyper, int moments) {
+  constexpr std::int64_t kCount = 200'000;
+  const c10::Device device = kernels.device();
+  torch::manual_seed(0);
+  const Tensor weights = torch::randn({kCount}).to(device, scalar_type(dtype));
+  const auto wide = [&](bool needed) { return needed ? kernels.zeros(wide_of(dtype), kCount) : View(); };
+  UpdateOperands update{View::of(weights),
+                        wide(extra_size_of(dtype) > 0),
+                        {},
+                        wide(moments > 0),
+                        wide(moments > 1),
+                        bytes_on(device, std::vector<Segment>{{8, 0}, {1000, 1}, {kCount, 2}}),
+                        bytes_on(device, std::vector<Coefficients<double>>(3))};
+  const DecideOperands decide{bytes_on(device, std::vector<Control>(1)),
+                              View::of(torch::full({kPack}, 9.0, torch::kDouble).to(device)),
+                              bytes_on(device, std::vector{hyper}),
+                              bytes_on(device, std::vector{0, -1, 0}),
+                              kernels.zeros(DType::f64, 3),
+                              update.coefficients,
+                              2,
+                              1,
+                              false};
+  for (int step = 0; step < 3; ++step) {
+    update.gradients = View::of(torch::randn({kCount}).to(device, scalar_type(wide_of(dtype))));
+    kernels.decide(decide);
+    kernels.update(update);
+  }
+  return weights.to(c10::kCPU, torch::kDouble);
+}
+
+TEST_P(DeviceKernels, UpdateMatchesTheCpuInDouble) {
+  run([](Kernels& kernels, const at::TensorOptions&) {
+    Job on_cpu;
+    const auto cpu = cpu_backend()->make_kernels(on_cpu);
+    const std::array hypers{Hyper{.lr = 0.1, .weight_decay = 0.1},
+                            Hyper{.lr = 0.1, .momentum = 0.9, .nesterov = true, .maximize = true},
+                            Hyper{.lr = 0.1,
+                                  .weight_decay = 0.1,
+                                  .beta1 = 0.9,
+                                  .beta2 = 0.99,
+                                  .eps = 0.1,
+                                  .adam = true,
+                                  .decoupled = true}};
+    for (int moments = 0; moments < 3; ++moments) {
+      const Tensor result = three_updates(kernels, GetParam(), hypers.at(moments), moments);
+      const double tolerance = size_of(GetParam()) == 2 ? 1e-2 : 1e-5;
+      EXPECT_TRUE(
+          result.allclose(three_updates(*cpu, DType::f64, hypers.at(moments), moments), tolerance, tolerance))
+          << moments;
+      const Tensor same_dtype = three_updates(*cpu, GetParam(), hypers.at(moments), moments);
+      EXPECT_LT(((result - same_dtype).abs() > 1e-5).to(torch::kDouble).mean().item<double>(), 1e-3)
+          << moments;
+    }
+  });
+}
+
+}  // namespace

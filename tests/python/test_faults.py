@@ -1,0 +1,70 @@
+"""These need a real interpreter for each rank, since how it ends is what they test."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support import BUILD, free_port, run
+
+SCRIPT = """
+import sys, time, torch, shardline
+model = torch.nn.Linear(4, 4)
+engine = shardline.ShardedEngine(model, torch.optim.SGD(model.parameters(), 0.1))
+for step in range(4):
+    if step == 2:
+        print("ready", flush=True)
+        if engine.world.rank == 1:
+            exec(sys.argv[1])
+    engine(torch.ones(4)).sum().backward()
+    engine.optimizer.step()
+"""
+
+
+@contextlib.contextmanager
+def two_ranks(fault):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", SCRIPT, fault], env=os.environ | job | {"RANK": rank}, **pipes
+        )
+        for rank in "01"
+    ]
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise OSError('the loader broke')", "rank 1 failed: OSError: the loader broke"),
+        ("sys.exit()", "rank 1 exited with status 0"),
+    ],
+)
+def test_a_plain_loop_gets_rank_error_with_the_cause(fault, cause):
+    with two_ranks(fault) as ranks:
+        assert f"shardline.RankError: RankError on rank 0: {cause}" in ranks[0].communicate(timeout=120)[1]
+        assert ranks[0].returncode == 1
+
+
+def test_ctrl_c_ends_a_rank_that_waits():
+    with two_ranks("time.sleep(500)") as ranks:
+        assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 2
+        with pytest.raises(subprocess.TimeoutExpired):
+            ranks[0].wait(1)
+        ranks[0].send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in ranks[0].communicate(timeout=60)[1]
+
+
+def test_another_torch_is_refused_with_the_command_that_mends_it():
+    program = "import torch; torch.__version__ = '2.3.4'; import shardline"
+    error = run(sys.executable, "-c", program, check=False, cwd=BUILD).stderr
+    assert "ImportError" in error and "torch 2.3.4 is installed" in error and "--no-build-isolation" in error

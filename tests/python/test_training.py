@@ -1,0 +1,228 @@
+import contextlib
+import copy
+import gc
+import json
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardline
+from support import (
+    adamw,
+    assert_matches_one_process,
+    assert_same_weights,
+    batch,
+    mlp,
+    on_ranks,
+    plain_step,
+    squared,
+    train,
+    wrap,
+)
+
+both_stages = pytest.mark.parametrize("stage", [1, 2])
+
+
+@both_stages
+@on_ranks(2)
+def test_a_ddp_loop_with_a_scheduler_and_no_sync_keeps_working(stage):
+    warnings.simplefilter("error", UserWarning)
+    model = mlp()
+    reference = copy.deepcopy(model)
+    optimizers = [adamw(model), adamw(reference)]
+    schedulers = [
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=9) for optimizer in optimizers
+    ]
+    engine = shardline.ShardedEngine(model, optimizers[0], stage, bucket_bytes=1024)
+    for step in range(4):
+        squared(engine, 9, 9).backward()
+        (model if step % 2 else optimizers[0]).zero_grad(set_to_none=step < 2)
+        for micro in (0, 1):
+            with contextlib.nullcontext() if micro else engine.no_sync():
+                squared(engine, engine.world.rank, 2 * step + micro).backward()
+        optimizers[0].step()
+        plain_step(
+            reference, optimizers[1], step, lambda m, r, s: squared(m, r, 2 * s) + squared(m, r, 2 * s + 1)
+        )
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_optimizer_options_match_one_process():
+    for optimizer in (
+        lambda m: adamw(m, maximize=True, fused=True),
+        lambda m: torch.optim.Adam(m.parameters(), torch.tensor(1e-2), eps=1e-2, weight_decay=0.1),
+        lambda m: torch.optim.Adam(
+            m.parameters(), 1e-2, eps=1e-2, weight_decay=0.1, decoupled_weight_decay=True
+        ),
+        lambda m: torch.optim.SGD(
+            m.parameters(), 0.1, momentum=0.9, dampening=0.3, maximize=True, foreach=True
+        ),
+    ):
+        assert_matches_one_process(mlp(), optimizer=optimizer)
+
+
+@on_ranks(2)
+def test_optimizer_state_is_adopted_before_or_after_wrapping_and_closures_run():
+    reference = mlp()
+    reference_optimizer = adamw(reference)
+    plain_step(reference, reference_optimizer, 0)
+    engines = []
+    for early in (True, False):
+        model = copy.deepcopy(reference)
+        optimizer = adamw(model)
+        engine = None if early else shardline.ShardedEngine(model, optimizer)
+        optimizer.load_state_dict(copy.deepcopy(reference_optimizer.state_dict()))
+        engines.append(engine or shardline.ShardedEngine(model, optimizer))
+    plain_step(reference, reference_optimizer, 1)
+    for engine in engines:
+        assert engine.optimizer.step(lambda e=engine: squared(e, e.world.rank, 1).backward() or 7) == 7
+        assert_same_weights(engine.module, reference)
+
+
+@on_ranks(1)
+def test_what_would_silently_do_nothing_raises_and_names_the_way():
+    engine = wrap(mlp())
+    squared(engine, 0, 0).backward()
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        nn.utils.clip_grad_norm_(engine.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        engine.module[0].weight.grad.data.clamp_(-1, 1)
+    scaler = torch.amp.GradScaler(engine.world.device.type)
+    scaler.scale(squared(engine, 0, 0)).backward()
+    with pytest.raises(RuntimeError, match="precision"):
+        scaler.step(engine.optimizer)
+    with pytest.raises(shardline.Error, match=r"engine\.save"):
+        engine.optimizer.state_dict()
+    engine.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
+    with pytest.raises(ValueError, match="joined the optimizer"):
+        engine.step()
+
+
+@on_ranks(1)
+def test_bad_arguments_are_refused_by_name():
+    model = mlp()
+    for optimizer, options, phrase in (
+        (torch.optim.LBFGS(model.parameters()), {}, "LBFGS"),
+        (adamw(model, amsgrad=True), {}, "amsgrad"),
+        (adamw(model), {"precision": "fp8"}, "fp32, bf16 or fp16"),
+        (adamw(model), {"stage": 1.5}, "stage"),
+        (adamw(model), {"timeout": 0}, "timeout"),
+    ):
+        with pytest.raises(ValueError, match=phrase):
+            shardline.ShardedEngine(model, optimizer, **options)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.layers, self.reentrant = nn.ModuleList(nn.Linear(16, 16) for _ in range(3)), reentrant
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        for index in (0, 1, 2, 1):
+            x = checkpoint(self.layers[index], x, use_reentrant=self.reentrant).tanh()
+        return x
+
+
+@both_stages
+@on_ranks(2)
+def test_checkpointing_with_a_shared_layer_matches_with_either_linear(stage):
+    for reentrant in (True, False):
+        assert_matches_one_process(Recomputed(reentrant), stage=stage)
+        assert_matches_one_process(Recomputed(reentrant), stage=stage, prepare=shardline.switch_linear)
+
+
+@on_ranks(1)
+def test_the_users_gradient_hooks_still_see_real_gradients():
+    model, seen = shardline.switch_linear(mlp()), []
+    reference = copy.deepcopy(model)
+    engine = wrap(model, bucket_bytes=1 << 20)
+    model[0].weight.register_hook(lambda gradient: seen.append(gradient.cpu()))
+    model[2].weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.cpu()))
+    train(engine, [0])
+    squared(reference, 0, 0).backward()
+    torch.testing.assert_close(seen, [reference[2].weight.grad, reference[0].weight.grad])
+
+
+@pytest.mark.parametrize("overlap", ["backward", "full"])
+@on_ranks(2)
+def test_torch_compile_matches_one_process(overlap):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compile_inside(engine):
+        engine.module = torch.compile(engine.module, backend=counting, fullgraph=True)
+        return engine
+
+    for prepare in (compile_inside, lambda engine: torch.compile(engine, backend=counting)):
+        graphs.clear()
+        torch.compiler.reset()
+        assert_matches_one_process(mlp(), prepare=prepare, overlap=overlap)
+        assert 1 <= len(graphs) <= 2
+
+
+@on_ranks(2)
+def test_an_lstm_that_flattens_its_parameters_matches_one_process():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            self.flatten_parameters()
+            return super().forward(x)[0]
+
+    assert_matches_one_process(Recurrent(16, 24, 2))
+
+
+@on_ranks(1)
+def test_a_dropped_engine_is_freed_and_its_optimizer_says_so():
+    model = mlp()
+    model.owner = [wrap(model)]  # a cycle, as under Lightning
+    train(model.owner[0], [0])
+    collected = weakref.ref(model.owner[0])
+    del model
+    gc.collect()
+    assert collected() is None
+
+    engine = wrap(mlp())
+    optimizer = engine.optimizer
+    del engine
+    with pytest.raises(shardline.Error, match="dropped"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_the_profile_reports_and_shows_in_torch_profiler(tmp_path):
+    engine = wrap(mlp())
+    with torch.profiler.profile() as theirs, engine.profile() as profile:
+        train(engine, range(3))
+        with pytest.raises(shardline.Error, match="has not ended"):
+            profile.summary()
+    assert {"shardline::reduce_scatter", "shardline::all_gather"} <= {event.name for event in theirs.events()}
+    assert profile.summary().steps == 3 and "exposed" in str(profile.summary())
+    profile.write_trace(tmp_path / "trace.json")
+    assert {event["pid"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]} == {
+        0,
+        1,
+    }
+    held = engine.memory()
+    assert held.total == held.parameters + held.gradients + held.optimizer + held.scratch
+    assert shardline.estimate(7.5e9, ranks=64, precision="bf16").parameters == pytest.approx(15e9, rel=1e-4)
+
+
+@on_ranks(2)
+def test_run_once_and_torch_distributed_are_ready():
+    world = shardline.init()
+    assert world.run_once(lambda: "fetched") == ("fetched" if world.rank == 0 else None)
+    with pytest.raises(shardline.RankError if world.rank else ZeroDivisionError, match="division by zero"):
+        world.run_once(lambda: 1 / 0)
+    total = batch(0, 0) * (1 + world.rank)
+    torch.distributed.all_reduce(total)
+    torch.testing.assert_close(total, 3 * batch(0, 0))

@@ -1,0 +1,147 @@
+// The schedule on the simulated accelerator. Every test here also fails on any race.
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include "tests/sim/accelerator.h"
+#include "tests/support/everywhere.h"
+
+namespace {
+
+using shardline::Overlap;
+using shardline::World;
+
+/// What a user does to go from one stream to another.
+void hand_over(c10::Stream from, c10::Stream to) {
+  c10::Event event(sim::kType);
+  event.record(from);
+  event.block(to);
+}
+
+c10::Stream default_stream(c10::Device device) { return c10::Stream(c10::Stream::DEFAULT, device); }
+
+TEST(Simulator, ReportsAMissingWaitAndAnEarlyFreeButNotTheirFixes) {
+  on_ranks(1, On::sim, [](const World& world) {
+    const c10::Stream side = sim::new_stream(world.device());
+    for (const bool waits : {false, true}) {
+      for (const bool records : {false, true}) {
+        Tensor values = torch::ones({8}, world.device());
+        if (waits) hand_over(default_stream(world.device()), side);
+        if (records) values.record_stream(side);
+        {
+          const c10::StreamGuard on_side(side);
+          values.add_(1);
+        }
+        EXPECT_EQ(sim::take_races().empty(), waits);
+        values.reset();
+        EXPECT_EQ(sim::take_races().empty(), records);
+      }
+    }
+  });
+}
+
+class Streams : public Everywhere {};
+RUN_EVERYWHERE(Streams, On::sim);
+
+TEST_P(Streams, TheHostNeverWaitsForTheDevice) {
+  run([&](const World& world) {
+    for (const auto precision : {shardline::Precision::fp32, shardline::Precision::fp16}) {
+      loop.options.precision = precision;
+      loop.options.max_grad_norm = 1;
+      Engine engine = wrap(std::make_shared<Net>(), world, loop.options);
+      const std::int64_t waits = sim::host_waits();
+      train(engine, world.rank(), 0, 4);
+      EXPECT_EQ(sim::host_waits(), waits);
+    }
+  });
+}
+
+TEST_P(Streams, AResultIsReadOnlyOnceItHasArrived) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    Engine engine = wrap(net, world, loop.options);
+    engine.backward((*net)["b0"].sum());
+    EXPECT_NEAR(engine.step().grad_norm(), std::sqrt(kWidth), 1e-5);
+  });
+}
+
+TEST_P(Streams, TheEngineWorksOnAStreamThatIsNotTheDefault) {
+  run([&](const World& world) {
+    const c10::StreamGuard on_side(sim::new_stream(world.device()));
+    loop.expect_matches_one_process(world);
+  });
+}
+
+TEST_P(Streams, BackwardAndStepMayComeFromDifferentStreams) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    Engine engine = wrap(net, world, loop.options);
+    const c10::Stream side = sim::new_stream(world.device());
+    for (int step = 0; step < 3; ++step) {
+      engine.backward(engine.forward(batch({world.rank(), step})), {.last = false});
+      const c10::StreamGuard on_side(side);
+      engine.step();
+    }
+  });
+}
+
+TEST_P(Streams, GradientsProducedOnSeveralStreamsMatchOneProcess) {
+  use_body(
+      [](Net& net, const Tensor& x, const At&) {
+        if (x.is_cpu()) return loss_of(net.route({0, 1, 2, 3}, x));
+        static const c10::Stream side = sim::new_stream(x.device());
+        Tensor hidden = net.layer(0, x);
+        hand_over(default_stream(x.device()), side);
+        hidden.record_stream(side);
+        {
+          const c10::StreamGuard on_side(side);
+          hidden = net.route({1, 2}, hidden);
+        }
+        hand_over(side, default_stream(x.device()));
+        hidden.record_stream(default_stream(x.device()));
+        return loss_of(net.layer(3, hidden));
+      },
+      [](Net& net) { net.into_bucket = true; });
+  loop.options.bucket_bytes = 2048;
+  expect_match();
+}
+
+TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
+  run([&](const World& world) {
+    loop.options.overlap = Overlap::full;
+    const auto net = std::make_shared<Net>();
+    Engine engine = wrap(net, world, loop.options);
+    const Tensor view = (*net)["w3"].detach().t();
+    net->body = [&](Net& n, const Tensor& x, const At&) {
+      return loss_of(n.route({0, 1, 2, 3}, x.mm(view)));
+    };
+    train(engine, world.rank(), 0, 4);
+    EXPECT_EQ(sim::take_races().size(), 0);
+
+    // The documented blind spot shows that the gather really is still under way.
+    view.sum();
+    EXPECT_GT(sim::take_races().size(), 0);
+    engine.wait_for_parameters();
+    view.sum();
+  });
+}
+
+TEST_P(Streams, DroppingTheEngineInMidFlightFreesNothingInUse) {
+  run([&](const World& world) {
+    Engine engine = wrap(std::make_shared<Net>(), world, loop.options);
+    engine.backward(engine.forward(batch({})));
+  });
+  run(
+      [&](const World& world) {
+        const auto net = std::make_shared<Net>();
+        Engine engine = wrap(net, world, loop.options);
+        engine.backward(engine.forward(batch({})));
+        const c10::StreamGuard on_side(sim::new_stream(world.device()));
+        engine.backward((*net)["b0"].sum() * NAN, {.last = false});
+        net->zero_grad();
+        engine.backward((*net)["b0"].sum(), {.last = false});
+        engine.step();
+      },
+      1);
+}
+
+}  // namespace

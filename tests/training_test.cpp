@@ -1,0 +1,385 @@
+// The promise: the same weights as one process of plain LibTorch.
+#include "tests/support/everywhere.h"
+
+namespace {
+
+using shardline::World;
+namespace optim = torch::optim;
+
+class Training : public Everywhere {};
+RUN_EVERYWHERE(Training, On::native, On::gloo, On::sim);
+
+/// Activation checkpointing as Python's reentrant kind does it: a backward inside the backward.
+struct Recompute : torch::autograd::Function<Recompute> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x, Net* net, int layer) {
+    context->save_for_backward({x});
+    context->saved_data["net"] = reinterpret_cast<std::int64_t>(net);
+    context->saved_data["layer"] = layer;
+    return net->layer(layer, x);
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 torch::autograd::variable_list gradients) {
+    const torch::AutoGradMode differentiable(true);
+    const Tensor x = context->get_saved_variables()[0].detach().requires_grad_();
+    const auto* net =
+        reinterpret_cast<Net*>(context->saved_data["net"].toInt());  // NOLINT(performance-no-int-to-ptr)
+    net->layer(static_cast<int>(context->saved_data["layer"].toInt()), x).backward(gradients[0]);
+    return {x.grad(), {}, {}};
+  }
+};
+
+Tensor failing_in_backward(const Tensor& x) {
+  const Tensor y = x * 1;
+  y.register_hook([](const Tensor&) -> Tensor { throw std::runtime_error("out of memory"); });
+  return y;
+}
+
+TEST_P(Training, ClippedOnOneToFourRanksMatchesOneProcess) {
+  loop.options.max_grad_norm = 0.05;
+  for (const int ranks : {1, 2, 3, 4}) expect_match(ranks);
+}
+
+TEST_P(Training, EveryOverlapMatchesOneProcess) {
+  for (const auto overlap : {shardline::Overlap::none, shardline::Overlap::full}) {
+    loop.options.overlap = overlap;
+    expect_match();
+  }
+}
+
+TEST_P(Training, GroupsAndASchedulerMatchOneProcess) {
+  loop.optimizer = [](Net& net) {
+    auto optimizer = std::make_unique<optim::AdamW>(adamw({net["w0"], net["w1"], net["w2"], net["w3"]}));
+    optimizer->add_param_group(optim::OptimizerParamGroup(std::vector<Tensor>()));
+    optimizer->add_param_group(
+        {{net["b0"], net["b1"], net["b2"], net["b3"]},
+         std::make_unique<optim::AdamWOptions>(optim::AdamWOptions(3e-2).eps(1e-2).weight_decay(0))});
+    return optimizer;
+  };
+  loop.after_step = [](Net&, Optimizer& optimizer, int) {
+    optim::StepLR halving(optimizer, 1, 0.5);
+    halving.step();
+    halving.step();
+  };
+  expect_match();
+}
+
+TEST_P(Training, AdamAndEveryKindOfSgdMatchOneProcess) {
+  run([&](const World& world) {
+    for (const auto& options : {optim::SGDOptions(0.3), optim::SGDOptions(0.3).momentum(0.9).dampening(0.2),
+                                optim::SGDOptions(0.3).momentum(0.9).nesterov(true).weight_decay(0.1)}) {
+      loop.optimizer = [&](Net& net) { return std::make_unique<optim::SGD>(net.parameters(), options); };
+      loop.expect_matches_one_process(world);
+    }
+    loop.optimizer = [](Net& net) {
+      return std::make_unique<optim::Adam>(net.parameters(),
+                                           optim::AdamOptions(1e-2).eps(1e-2).weight_decay(0.1));
+    };
+    loop.expect_matches_one_process(world);
+  });
+}
+
+TEST_P(Training, StateThatTheOptimizerHasIsAdopted) {
+  loop.optimizer = [](Net& net) {
+    auto optimizer = std::make_unique<optim::AdamW>(adamw(net.parameters()));
+    net.forward(batch({9, 9})).backward();
+    optimizer->step();
+    optimizer->zero_grad();
+    return optimizer;
+  };
+  expect_match(3);
+}
+
+TEST_P(Training, AccumulationCountsNothingTwiceWithOrWithoutTheHint) {
+  loop.micros = [](int step) { return 1 + step; };
+  for (const bool hint : {true, false}) {
+    loop.hint = hint;
+    expect_match();
+  }
+}
+
+TEST_P(Training, WeightedLossesGiveTheGlobalMeanEvenWithAnEmptyBatch) {
+  loop.weighted = true;
+  loop.micros = [](int) { return 3; };
+  loop.rows = [](const At& at) { return (7 * at.rank + 5 * at.micro + at.step) % 9; };
+  expect_match(3);
+}
+
+TEST_P(Training, ThePlainLoopMatchesOneProcess) {
+  loop.plain = true;
+  loop.micros = [](int) { return 2; };
+  expect_match();
+}
+
+TEST_P(Training, TiedWeightsMatchOneProcess) {
+  use_body([](Net& net, const Tensor& x,
+              const At&) { return loss_of(torch::linear(net.route({0, 1}, x), net["tied"])); },
+           [](Net& net) {
+             net.register_parameter("tied", net["w0"]);
+             net.into_bucket = true;
+           });
+  loop.optimizer = [](Net& net) {
+    return std::make_unique<optim::AdamW>(adamw({net["w0"], net["b0"], net["w1"], net["b1"]}));
+  };
+  loop.options.bucket_bytes = 1024;
+  expect_match();
+}
+
+TEST_P(Training, LayersThatThawAndFreezeMatchOneProcess) {
+  use_body({}, [](Net& net) { net["w1"].requires_grad_(false); });
+  loop.steps = 6;
+  loop.after_step = [](Net& net, Optimizer&, int step) {
+    net["w1"].requires_grad_(step >= 1);
+    net["w2"].requires_grad_(step < 2 || step > 3);
+  };
+  expect_match();
+}
+
+TEST_P(Training, LayerUnusedOnAllRanksGetsNoDecayAndNoMomentumStep) {
+  use_body(
+      [](Net& net, const Tensor& x, const At& at) { return loss_of(net.route({0, 1 + at.step % 2, 3}, x)); });
+  expect_match();
+}
+
+TEST_P(Training, LayerUsedOnOneRankMatchesOneProcess) {
+  use_body([](Net& net, const Tensor& x, const At& at) {
+    return loss_of(net.route(at.rank == at.step % 2 ? std::vector{0, 1, 2, 3} : std::vector{0, 3}, x));
+  });
+  expect_match();
+}
+
+TEST_P(Training, LayersInAnotherOrderOnEachRankMatchOneProcess) {
+  use_body([](Net& net, const Tensor& x, const At& at) {
+    return loss_of(net.route({at.rank, (at.rank + 1) % 4, (at.rank + 3) % 4, (at.rank + 2) % 4}, x));
+  });
+  expect_match(3);
+}
+
+TEST_P(Training, SharedLayerRecomputedInBackwardMatchesOneProcess) {
+  use_body([](Net& net, const Tensor& input, const At&) {
+    Tensor x = input.detach().requires_grad_();
+    for (const int layer : {0, 1, 2, 1, 3}) x = Recompute::apply(x, &net, layer);
+    return loss_of(x);
+  });
+  for (const bool plain : {false, true}) {
+    loop.plain = plain;
+    expect_match();
+  }
+}
+
+TEST_P(Training, DoubleBackwardMatchesOneProcess) {
+  use_body(
+      [](Net& net, const Tensor& input, const At&) {
+        const Tensor x = input.detach().requires_grad_();
+        const Tensor loss = loss_of(net.route({0, 1, 2, 3}, x));
+        const auto slopes = torch::autograd::grad({loss}, {x, net["w1"]}, {}, true, true);
+        return loss + slopes[0].square().sum() + slopes[1].square().sum();
+      },
+      [](Net& net) { net.into_bucket = true; });
+  expect_match();
+}
+
+TEST_P(Training, WeightGradientsWrittenIntoTheBucketMatchOneProcess) {
+  use_body([](Net& net, const Tensor& x,
+              const At&) { return loss_of(net.route({0, 1, 1, 2, 3}, x.view({2, 2, kWidth}))); },
+           [](Net& net) { net.into_bucket = true; });
+  loop.micros = [](int) { return 2; };
+  for (const std::int64_t bytes : {128, 1024}) {  // in the first, a weight spans buckets
+    loop.options.bucket_bytes = bytes;
+    expect_match();
+  }
+}
+
+TEST_P(Training, OddShapesAndMixedDtypesMatchOneProcess) {
+  loop.model = [] {
+    auto net = std::make_shared<Net>(0);
+    net->register_parameter("scalar", torch::tensor(2.0));
+    net->register_parameter("nothing", torch::ones({0, kWidth}));
+    net->register_parameter("precise", torch::randn({kWidth}, torch::kDouble));
+    net->register_parameter("transposed", torch::randn({kWidth, 5}).t());
+    net->register_parameter("strided", torch::randn({2 * kWidth}).slice(0, 0, 2 * kWidth, 2));
+    net->register_parameter("kernel",
+                            torch::randn({5, 3, 2, 2}).contiguous(torch::MemoryFormat::ChannelsLast));
+    net->body = [](Net& n, const Tensor& x, const At&) {
+      const Tensor y =
+          n["scalar"] * x * n["strided"] + (x.to(torch::kDouble) * n["precise"]).to(torch::kFloat);
+      const Tensor z =
+          torch::conv2d(y.view({4, 3, 2, 2}), n["kernel"]).flatten(1) + torch::linear(y, n["transposed"]);
+      return loss_of(z.tanh()) + torch::linear(x, n["nothing"]).sum();
+    };
+    return net;
+  };
+  expect_match(3);
+}
+
+TEST_P(Training, SparseGradientsMatchOneProcess) {
+  if (std::get<0>(GetParam()) == On::sim) GTEST_SKIP() << "the simulator has no sparse tensors";
+  use_body([](Net& net, const Tensor& x, const At& at) {
+    const Tensor rows = torch::tensor({at.rank, at.step, 5, 5}).to(x.device());
+    return loss_of(net.layer(1, x + torch::embedding(net["w0"], rows, -1, false, true)));
+  });
+  expect_match();
+}
+
+TEST_P(Training, WeightsClampedZeroedOrReplacedBetweenStepsMatchOneProcess) {
+  loop.after_step = [](Net& net, Optimizer&, int step) {
+    net["w0"].detach().clamp_(-0.2, 0.2);
+    if (step == 1) net["b1"].detach().zero_();
+    if (step == 2) net["w2"].set_data(net["w2"].detach() * 0.5);
+  };
+  for (const auto overlap : {shardline::Overlap::backward, shardline::Overlap::full}) {
+    loop.options.overlap = overlap;
+    expect_match();
+  }
+}
+
+TEST_P(Training, DroppingOneGradientBeforeTheStepMatchesOneProcess) {
+  loop.options.max_grad_norm = 0.05;
+  loop.before_step = [](Net& net, int step) {
+    if (step % 2 == 0) net["w1"].mutable_grad().reset();
+    if (step == 1) net["w2"].grad().zero_();
+  };
+  expect_match();
+}
+
+TEST_P(Training, ZeroGradDiscardsABackward) {
+  loop.after_step = [](Net& net, Optimizer& optimizer, int step) {
+    net.forward(batch({7, 7}).to(net["w0"].device())).backward();
+    step % 2 == 0 ? optimizer.zero_grad() : net.zero_grad(false);
+  };
+  expect_match();
+}
+
+TEST_P(Training, ClippingTheGradAttributeThrowsInsteadOfDoingNothing) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    Engine engine = wrap(net, world, loop.options);
+    engine.backward(engine.forward(batch({})));
+    expect_error<shardline::Error>([&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); },
+                                   {"w0.grad", "max_grad_norm"});
+    EXPECT_TRUE(engine.step().applied());
+  });
+}
+
+TEST_P(Training, ASecondPlainOptimizerGetsAveragedGradients) {
+  loop.optimizer = [](Net& net) {
+    return std::make_unique<optim::AdamW>(adamw({net["w0"], net["b0"], net["w1"], net["b1"]}));
+  };
+  loop.micros = [](int) { return 2; };
+  loop.after_step = [](Net& net, Optimizer&, int) {
+    optim::SGD second(std::vector{net["w2"], net["b2"], net["w3"], net["b3"]}, 0.5);
+    second.step();
+    second.zero_grad();
+  };
+  expect_match(3);
+}
+
+TEST_P(Training, TwoEnginesInOneGraphMatchOneProcess) {
+  run([&](const World& world) {
+    const auto make = [](int seed) {
+      auto net = std::make_shared<Net>(2, seed);
+      net->body = [](Net& n, const Tensor& x, const At&) { return n.route({0, 1}, x); };
+      return net;
+    };
+    const std::array nets{make(0), make(1)};
+    const std::array references{make(0), make(1)};
+    std::array engines{wrap(nets[0], world, loop.options), wrap(nets[1], world, loop.options)};
+    std::array optimizers{adamw(references[0]->parameters()), adamw(references[1]->parameters())};
+    for (int step = 0; step < 3; ++step) {
+      const Tensor hidden = engines[0].forward(batch({world.rank(), step}, 1 + world.rank()));
+      engines[1].backward(loss_of(engines[1].forward(hidden)), {.weight = 1 + world.rank()});
+      loss_of(references[1]->forward(
+                  references[0]->forward(torch::cat({batch({0, step}, 1), batch({1, step}, 2)}))))
+          .backward();
+      for (const int i : {0, 1}) {
+        engines.at(i).step();
+        optimizers.at(i).step();
+        optimizers.at(i).zero_grad();
+      }
+    }
+    for (const int i : {0, 1}) expect_close(weights_of(*nets.at(i)), weights_of(*references.at(i)), 2e-5);
+  });
+}
+
+TEST_P(Training, RanksStartFromRankZeroAndKeepItsBuffers) {
+  run([&](const World& world) {
+    const auto make = [](int seed) {
+      auto net = std::make_shared<Net>(4, seed);
+      net->register_buffer("table", torch::randn({5}));
+      net->register_buffer("large", torch::randn({100'000}));
+      return net;
+    };
+    const auto net = make(world.rank());
+    Engine engine = wrap(net, world, loop.options);
+    expect_close(weights_of(*net), weights_of(*make(0)), 0);
+    (*net)["table"].fill_(10 + world.rank());
+    train(engine, world.rank(), 0, 1);
+    EXPECT_TRUE((*net)["table"].cpu().eq(10).all().item<bool>());
+  });
+}
+
+TEST_P(Training, EvaluationOnOneRankAloneNeedsNoOther) {
+  loop.after_step = [](Net& net, Optimizer&, int) {
+    const torch::NoGradGuard evaluating;
+    if (World::from_environment().rank() == 1) net.forward(batch({}).to(net["w0"].device()));
+  };
+  expect_match();
+}
+
+TEST_P(Training, ABackwardThatThrowsOnOneRankSkipsTheStepOnAll) {
+  run([&](const World& world) {
+    for (const bool plain : {false, true}) {
+      const auto net = std::make_shared<Net>();
+      const auto undisturbed = std::make_shared<Net>();
+      Engine engine = wrap(net, world, loop.options);
+      Engine other = wrap(undisturbed, world, loop.options);
+      const Tensor hidden = net->route({0, 1}, engine.place(batch({})));
+      const Tensor loss =
+          loss_of(net->route({2, 3}, world.rank() == 1 ? failing_in_backward(hidden) : hidden));
+      const auto backward = [&] { plain ? loss.backward() : engine.backward(loss); };
+      world.rank() == 1 ? expect_error<std::exception>(backward, {"out of memory"}) : backward();
+      EXPECT_FALSE(engine.step().applied());
+      train(engine, world.rank(), 0, 2);
+      train(other, world.rank(), 0, 2);
+      expect_close(weights_of(*net), weights_of(*undisturbed), 0);
+    }
+  });
+}
+
+TEST_P(Training, ANewEngineTakesOverAndADroppedOneLetsGo) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    Engine first = wrap(net, world, loop.options);
+    train(first, world.rank(), 0, 1);
+    {
+      Engine second = wrap(net, world, loop.options);
+      expect_error<shardline::Error>([&] { first.step(); }, {"newer engine"});
+      train(second, world.rank(), 0, 2);
+    }
+    net->forward(batch({}).to(world.device())).backward();
+    EXPECT_GT((*net)["w0"].grad().norm().item<double>(), 0);
+  });
+}
+
+TEST(Refusals, NameWhatIsNotSupportedAndLoseNothing) {
+  on_ranks(2, On::native, [](const World& world) {
+    const auto net = std::make_shared<Net>();
+    const auto before = weights_of(*net);
+    const auto refuses = [&](Optimizer&& optimizer, const shardline::Options& options,
+                             const std::string& phrase) {
+      expect_error<std::invalid_argument>(
+          [&] { const Engine engine(net, std::move(optimizer), world, options); }, {phrase});
+      EXPECT_FALSE(optimizer.param_groups().empty());
+    };
+    refuses(optim::RMSprop(net->parameters()), {}, "RMSprop");
+    refuses(optim::Adam(net->parameters(), optim::AdamOptions().amsgrad(true)), {}, "amsgrad");
+    refuses(adamw(net->parameters()), {.stage = 3}, "stage");
+    refuses(adamw(net->parameters()), {.max_grad_norm = -1}, "max_grad_norm");
+    refuses(adamw(Net().parameters()), {}, "none of this model's");
+    expect_close(weights_of(*net), before, 0);
+    net->register_parameter("alias", (*net)["w0"].detach().t());
+    refuses(adamw(net->parameters()), {}, "same memory");
+  });
+}
+
+}  // namespace
