@@ -66,7 +66,7 @@ void Core::move_in() {
   for (int b = 0; b < plan_.bucket_count(); ++b) {
     if (parameters_.trainable(b)) optimizer_.activate(b, moments);
   }
-  passes_.emplace(parameters_, *replicas_, reducer_, gatherer_, comm_, loss_scaled_,
+  passes_.emplace(id_, parameters_, *replicas_, reducer_, gatherer_, comm_, loss_scaled_,
                   [this] { guard_.note_graph(); });
 }
 
@@ -167,8 +167,9 @@ StepResult Core::step() {
     throw;
   }
 
-  const StepResult result = apply(agreed, settings);
+  // Before the gathers are launched, since compute waits for all that is ahead of a broadcast.
   replicas_->synchronize(agreed.buffers);
+  const StepResult result = apply(agreed, settings);
   options_.overlap == Overlap::full ? gatherer_.wait_at_use() : gatherer_.wait_for_all();
   std::optional<std::string> hopeless = agreed.on_the_brink ? diagnose(result, agreed) : std::nullopt;
   passes_->clear();

@@ -29,8 +29,8 @@ std::vector<Tensor> trained_in(const Net& net) {
   return parameters;
 }
 
-Engine wrap_varied(const std::shared_ptr<Net>& net, const World& world,
-                   const shardline::Options& options = {}) {
+NetEngine wrap_varied(const std::shared_ptr<Net>& net, const World& world,
+                      const shardline::Options& options = {}) {
   return {net, adamw(trained_in(*net)), world, small_buckets(options)};
 }
 
@@ -49,24 +49,24 @@ TEST_P(Resume, IsBitExactWithDropoutASchedulerAndALossScale) {
     for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::fp16}) {
       loop.options.precision = precision;
       loop.options.overlap = shardline::Overlap::full;
-      const auto run_on = [&](int seed, const std::function<void(Engine&)>& prepare) {
+      const auto run_on = [&](int seed, const std::function<void(NetEngine&)>& prepare) {
         const auto net = varied_net(seed);
         net->body = [](Net& n, const Tensor& x, const At&) {
           return 30 * loss_of(torch::dropout(n.route({0, 1, 2, 3}, x), 0.5, true));
         };
-        Engine engine = wrap_varied(net, world, loop.options);
+        NetEngine engine = wrap_varied(net, world, loop.options);
         torch::manual_seed(seed + 10 * world.rank());
         prepare(engine);
         train(engine, world.rank(), 5, 8);
         return weights_of(*net);
       };
-      const auto uninterrupted = run_on(0, [&](Engine& engine) {
+      const auto uninterrupted = run_on(0, [&](NetEngine& engine) {
         train(engine, world.rank(), 0, 5);
         engine.optimizer().param_groups()[0].options().set_lr(3e-3);
         engine.save(scratch / "saved", R"({"epoch": 7})");
       });
       expect_close(run_on(1,
-                          [&](Engine& engine) {
+                          [&](NetEngine& engine) {
                             train(engine, world.rank(), 0, 1);
                             engine.backward(engine.forward(batch({})));
                             EXPECT_EQ(engine.load(scratch / "saved"), R"({"epoch": 7})");
@@ -82,7 +82,7 @@ TEST_P(Resume, WorksOnOtherRanksStagesBucketsAndLayouts) {
     run(
         [&](const World& world) {
           const auto net = varied_net(leg, leg % 2 == 0);
-          Engine engine = wrap_varied(
+          NetEngine engine = wrap_varied(
               net, world, {.stage = 1 + (loop.options.stage + leg) % 2, .bucket_bytes = 128 << leg});
           if (leg > 0) engine.load(scratch / "saved");
           train(engine, 0, 2 * leg, 2 * leg + 2);
@@ -104,16 +104,16 @@ TEST_P(Resume, WorksOnOtherRanksStagesBucketsAndLayouts) {
 TEST_P(Resume, ThroughSixteenBitsKeepsTheMasterWeights) {
   run([&](const World& world) {
     const auto first = std::make_shared<Net>();
-    Engine engine = wrap(first, world, loop.options);
+    NetEngine engine = wrap(first, world, loop.options);
     train(engine, world.rank(), 0, 2);
     engine.save(scratch / "saved");
     for (const Precision precision : {Precision::bf16, Precision::fp16}) {
-      Engine between = wrap(std::make_shared<Net>(4, 1), world, {.precision = precision});
+      NetEngine between = wrap(std::make_shared<Net>(4, 1), world, {.precision = precision});
       between.load(scratch / "saved");
       between.save(scratch / "saved");
     }
     const auto last = std::make_shared<Net>(4, 2);
-    Engine again = wrap(last, world, loop.options);
+    NetEngine again = wrap(last, world, loop.options);
     again.load(scratch / "saved");
     for (Engine* each : {&engine, &again}) train(*each, world.rank(), 2, 4);
     expect_close(weights_of(*last), weights_of(*first), 1e-6);
@@ -124,7 +124,7 @@ TEST_P(Resume, ExportHoldsEveryNameAndLoadsIntoAPlainModel) {
   run([&](const World& world) {
     const auto net = varied_net(0);
     loop.options.precision = Precision::bf16;
-    Engine engine = wrap_varied(net, world, loop.options);
+    NetEngine engine = wrap_varied(net, world, loop.options);
     train(engine, world.rank(), 0, 2);
     engine.export_weights(scratch / "new" / "model.safetensors");
     engine.save(scratch / "saved");
@@ -178,7 +178,7 @@ TEST(Checkpoint, DamageIsRefusedByNameAndNothingChanges) {
   on_ranks(2, On::native, [&](const World& world) {
     const std::array nets{std::make_shared<Net>(), std::make_shared<Net>()};
     std::array engines{wrap(nets[0], world), wrap(nets[1], world)};
-    Engine saver = wrap(std::make_shared<Net>(4, 1), world);
+    NetEngine saver = wrap(std::make_shared<Net>(4, 1), world);
     for (Engine* engine : {&engines[0], &engines[1], &saver}) train(*engine, world.rank(), 0, 1);
     for (const auto& [damage, phrases] : damages) {
       world.run_once([&] { fs::remove_all(saved); });
@@ -186,7 +186,7 @@ TEST(Checkpoint, DamageIsRefusedByNameAndNothingChanges) {
       world.run_once(damage);
       expect_error<CheckpointError>([&] { engines[0].load(saved); }, phrases);
     }
-    for (Engine& engine : engines) train(engine, world.rank(), 1, 3);
+    for (NetEngine& engine : engines) train(engine, world.rank(), 1, 3);
     expect_close(weights_of(*nets[0]), weights_of(*nets[1]), 0);
   });
 }
@@ -195,7 +195,7 @@ TEST(Checkpoint, AnotherModelOptimizerOrFolderIsRefused) {
   const Scratch scratch;
   on_ranks(2, On::native, [&](const World& world) {
     const auto net = std::make_shared<Net>();
-    Engine engine = wrap(net, world);
+    NetEngine engine = wrap(net, world);
     engine.save(scratch / "0");
     expect_error<CheckpointError>([&] { wrap(std::make_shared<Net>(4, 0, 13), world).load(scratch / "0"); },
                                   {"b0 is [12] there and [13] here"});
@@ -205,7 +205,7 @@ TEST(Checkpoint, AnotherModelOptimizerOrFolderIsRefused) {
     expect_error<CheckpointError>([&] { engine.save(own); }, {"rank 1", "shared file system"});
     expect_error<CheckpointError>([&] { engine.load(own); }, {"rank 1", "shared file system"});
     expect_error<CheckpointError>([&] { engine.save(scratch / "0", "{"); }, {"extra is not JSON"});
-    Engine sgd(net, torch::optim::SGD(net->parameters(), 0.1), world);
+    NetEngine sgd(net, torch::optim::SGD(net->parameters(), 0.1), world);
     expect_error<CheckpointError>([&] { sgd.load(scratch / "0"); }, {"AdamW", "SGD"});
   });
 }
@@ -213,7 +213,7 @@ TEST(Checkpoint, AnotherModelOptimizerOrFolderIsRefused) {
 TEST(Checkpoint, SavesNeverTouchFilesThatAreNotOurs) {
   const Scratch scratch;
   on_ranks(1, On::native, [&](const World& world) {
-    Engine engine = wrap(std::make_shared<Net>(), world);
+    NetEngine engine = wrap(std::make_shared<Net>(), world);
     engine.save(scratch / "saved");
     const std::array theirs{scratch / "saved" / "rank-00000.safetensors",
                             rank_file(scratch / "saved", 0).parent_path() / "notes.txt",
@@ -238,8 +238,8 @@ class InterruptedSave : public testing::TestWithParam<int> {
   /// Expects the state after one step or after two, with the matching optimizer state.
   static void expect_whole(const World& world, const fs::path& checkpoint) {
     const std::array nets{model(), model()};
-    Engine loaded = wrap(nets[0], world);
-    Engine reference = wrap(nets[1], world);
+    NetEngine loaded = wrap(nets[0], world);
+    NetEngine reference = wrap(nets[1], world);
     const int steps = std::stoi(loaded.load(checkpoint));
     train(loaded, 0, steps, 3);
     train(reference, 0, 0, 3);
@@ -256,7 +256,7 @@ TEST_P(InterruptedSave, ByAKillAtEveryFileOperationLeavesAWholeCheckpoint) {
     const fs::path saved = scratch / std::to_string(operations);
     on_ranks(2, On::gloo,
              [&](const World& world) {
-               Engine engine = wrap(model(), world);
+               NetEngine engine = wrap(model(), world);
                for (const int step : {1, 2}) {
                  train(engine, 0, step - 1, step);
                  if (step == 2 && world.rank() == GetParam()) arm_file_fault(FileFault::kill, operations);
@@ -282,7 +282,7 @@ TEST_P(InterruptedSave, ByAFullDiskAtEveryFileOperationLeavesAWholeCheckpoint) {
   on_ranks(2, On::gloo, [&](const World& world) {
     int refusals = 0;
     for (int operation = 0, fired = 1; fired != 0; ++operation) {
-      Engine engine = wrap(model(), world);
+      NetEngine engine = wrap(model(), world);
       train(engine, 0, 0, 1);
       engine.save(scratch / "saved", "1");
       train(engine, 0, 1, 2);
@@ -308,7 +308,7 @@ TEST(Checkpoint, VersionOneStillLoadsAndResumes) {
     const auto net = std::make_shared<Net>(0);
     const Tensor weight = net->register_parameter("weight", torch::zeros({5, 7}));
     net->register_buffer("counts", torch::zeros({3}, torch::kLong));
-    Engine engine(net, torch::optim::AdamW(net->parameters(), 1.0), world);
+    NetEngine engine(net, torch::optim::AdamW(net->parameters(), 1.0), world);
     EXPECT_EQ(engine.load(TEST_DATA "/version1"), R"({"epoch": 7})");
     engine.backward(weight.sum() * -2);
     engine.step();

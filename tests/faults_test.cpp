@@ -14,12 +14,12 @@ class Faults : public testing::TestWithParam<std::tuple<On, int>> {
  protected:
   static int culprit() { return std::get<1>(GetParam()); }
 
-  static void expect_survivors_to_say(const std::function<void(Engine&, Net&)>& fault,
+  static void expect_survivors_to_say(const std::function<void(NetEngine&, Net&)>& fault,
                                       std::vector<std::string> phrases, double timeout = 600) {
     phrases.push_back("rank " + std::to_string(culprit()) + " ");
     const auto body = [&](const World& world) {
       const auto net = std::make_shared<Net>();
-      Engine engine = wrap(net, world, {.timeout = timeout});
+      NetEngine engine = wrap(net, world, {.timeout = timeout});
       train(engine, world.rank(), 0, 2);
       if (world.rank() == culprit()) return fault(engine, *net);
       expect_error<RankError>([&] { train(engine, world.rank(), 2, 5); }, phrases);
@@ -36,19 +36,19 @@ INSTANTIATE_TEST_SUITE_P(, Faults,
                          });
 
 TEST_P(Faults, ARankThatThrows) {
-  expect_survivors_to_say([](Engine&, Net&) { throw std::runtime_error("the loader broke"); },
+  expect_survivors_to_say([](NetEngine&, Net&) { throw std::runtime_error("the loader broke"); },
                           {"the loader broke"});
 }
 
 TEST_P(Faults, ARankWhoseExceptionNobodyCatches) {
   expect_survivors_to_say(
-      [](Engine&, Net&) { std::thread([] { throw std::runtime_error("the loader broke"); }).join(); },
+      [](NetEngine&, Net&) { std::thread([] { throw std::runtime_error("the loader broke"); }).join(); },
       {"the loader broke"});
 }
 
 TEST_P(Faults, ARankThatIsKilledWhileItsWorkerLivesOn) {
   expect_survivors_to_say(
-      [](Engine&, Net&) {
+      [](NetEngine&, Net&) {
         if (::fork() == 0) {
           ::sleep(8);
           ::_exit(0);
@@ -59,12 +59,12 @@ TEST_P(Faults, ARankThatIsKilledWhileItsWorkerLivesOn) {
 }
 
 TEST_P(Faults, ARankThatRunsOutOfBatches) {
-  expect_survivors_to_say([](Engine&, Net&) {}, {"exited with status 0", "batches"});
+  expect_survivors_to_say([](NetEngine&, Net&) {}, {"exited with status 0", "batches"});
 }
 
 TEST_P(Faults, ARankThatStallsInsideBackward) {
   expect_survivors_to_say(
-      [](Engine& engine, Net& net) {
+      [](NetEngine& engine, Net& net) {
         net["w1"].register_hook([](const Tensor&) { ::sleep(4); });
         train(engine, 0, 0, 1);
       },
@@ -73,7 +73,7 @@ TEST_P(Faults, ARankThatStallsInsideBackward) {
 
 TEST_P(Faults, ARankThatIsFrozenWhole) {
   expect_survivors_to_say(
-      [](Engine&, Net&) {
+      [](NetEngine&, Net&) {
         if (const pid_t frozen = ::getpid(); ::fork() == 0) {
           ::sleep(7);
           ::kill(frozen, SIGKILL);
@@ -86,7 +86,8 @@ TEST_P(Faults, ARankThatIsFrozenWhole) {
 
 TEST_P(Faults, ARankThatSavesAlone) {
   const Scratch scratch;
-  expect_survivors_to_say([&](Engine& engine, Net&) { engine.save(scratch / "saved"); }, {"called save()"});
+  expect_survivors_to_say([&](NetEngine& engine, Net&) { engine.save(scratch / "saved"); },
+                          {"called save()"});
 }
 
 TEST(Disagreement, InModelsOrOptionsIsFoundBeforeTheFirstCollective) {
@@ -104,7 +105,7 @@ TEST(Disagreement, InModelsOrOptionsIsFoundBeforeTheFirstCollective) {
 TEST(Disagreement, InBackwardCallsIsNamedInBothStages) {
   for (const int stage : {1, 2}) {
     on_ranks(2, On::gloo, [&](const World& world) {
-      Engine engine = wrap(std::make_shared<Net>(), world, {.stage = stage});
+      NetEngine engine = wrap(std::make_shared<Net>(), world, {.stage = stage});
       expect_error<RankError>(
           [&] {
             for (int micro = 0; micro <= world.rank(); ++micro)
@@ -118,7 +119,7 @@ TEST(Disagreement, InBackwardCallsIsNamedInBothStages) {
 
 TEST(Disagreement, InTheLearningRateIsNamed) {
   on_ranks(2, On::gloo, [](const World& world) {
-    Engine engine = wrap(std::make_shared<Net>(), world);
+    NetEngine engine = wrap(std::make_shared<Net>(), world);
     engine.optimizer().param_groups()[0].options().set_lr(0.25 * (1 + world.rank()));
     expect_error<RankError>([&] { train(engine, 0, 0, 1); }, {"rank 1 (lr 0.5)", "lr 0.25"});
   });

@@ -31,7 +31,7 @@ TEST_P(Holdings, FollowTheFormulaAndTheEstimate) {
               {Precision::bf16, (whole ? 4 : 2) + 14.0 / 4},
               {Precision::fp16, (whole ? 4 : 2) + 16.0 / 4}}) {
           const auto net = std::make_shared<Net>(40, 0, 128);
-          Engine engine = wrap(
+          NetEngine engine = wrap(
               net, world, {.stage = loop.options.stage, .precision = precision, .bucket_bytes = 64 << 10});
           train(engine, world.rank(), 0, 2);
           const Memory held = engine.memory();
@@ -55,7 +55,7 @@ TEST_P(Holdings, AFrozenLayerCostsNoStateUntilItThaws) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>(4, 0, 64);
     for (const char* name : {"w1", "w2", "w3"}) (*net)[name].requires_grad_(false);
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     train(engine, world.rank(), 0, 2);
     const Memory frozen = engine.memory();
     (*net)["w2"].requires_grad_(true);
@@ -73,9 +73,9 @@ TEST(Pool, ShrinksBackOnceTheOrderOfGradientsIsLearnt) {
     };
     const auto in_order = std::make_shared<Net>(12);
     std::array engines{wrap(net, world, {.bucket_bytes = 640}), wrap(in_order, world, {.bucket_bytes = 640})};
-    for (Engine& engine : engines) train(engine, world.rank(), 0, 1);
+    for (NetEngine& engine : engines) train(engine, world.rank(), 0, 1);
     EXPECT_GT(engines[0].memory().scratch, engines[1].memory().scratch + 4000);
-    for (Engine& engine : engines) train(engine, world.rank(), 1, 4);
+    for (NetEngine& engine : engines) train(engine, world.rank(), 1, 4);
     EXPECT_LE(engines[0].memory().scratch, engines[1].memory().scratch);
   });
 }
@@ -95,7 +95,7 @@ TEST(Allocations, ASteadyStepMakesNone) {
       net->forward(x).backward();
       net->zero_grad();
     });
-    Engine engine = wrap(net, world);
+    NetEngine engine = wrap(net, world);
     EXPECT_EQ(of_the_model, allocations_in([&] {
                 engine.backward(engine.forward(x));
                 engine.step();
@@ -121,7 +121,7 @@ TEST(LargerModel, ThatFailsUnshardedTrainsOnFourDevicesAtNineTenthsOfThePlannedS
     }
     const auto net = std::make_shared<Net>(layers, 0, kSide);
     net->to(world.device());  // wrapping must not hold it twice
-    Engine engine(net, adamw(net->parameters()), world);
+    NetEngine engine(net, adamw(net->parameters()), world);
     const auto before = engine.forward(batch({})).item<double>();
     train(engine, world.rank(), 0, 3);
     EXPECT_LT(engine.forward(batch({})).item<double>(), before);
@@ -133,7 +133,7 @@ TEST(Leaks, EnginesLeaveNoThreadsDescriptorsOrMemory) {
     on_ranks(2, on, [](const World& world) {
       const auto held = [&] {
         {
-          Engine engine = wrap(std::make_shared<Net>(), world);
+          NetEngine engine = wrap(std::make_shared<Net>(), world);
           train(engine, world.rank(), 0, 2);
         }
         std::this_thread::sleep_for(std::chrono::milliseconds(100));  // a joined thread lingers in /proc
@@ -155,7 +155,7 @@ TEST(Leaks, ResidentMemoryIsFlatOverFiveThousandSteps) {
       std::ifstream("/proc/self/statm") >> pages >> pages;
       return pages;
     };
-    Engine engine = wrap(std::make_shared<Net>(2), world, {.bucket_bytes = 1024});
+    NetEngine engine = wrap(std::make_shared<Net>(2), world, {.bucket_bytes = 1024});
     train(engine, world.rank(), 0, 500);
     const std::int64_t before = resident_pages();
     train(engine, world.rank(), 500, 5500);

@@ -20,7 +20,7 @@ TEST(FoundingCase, ClosureBoundToTheOriginalModuleIsStoppedBeforeItsKernel) {
     const auto original = std::make_shared<Net>();
     original->to(sim::device(0));
     const auto replica = std::make_shared<Net>();
-    Engine engine = wrap(replica, world);
+    NetEngine engine = wrap(replica, world);
     const std::int64_t launches = sim::launches(sim::device(0));
     replica->body = [&](Net&, const Tensor& x, const At&) { return loss_of(original->layer(0, x)); };
     expect_error<PlacementError>([&] { engine.forward(batch({})); },
@@ -44,7 +44,7 @@ TEST(FoundingCase, EmbeddingInAPlainContainerIsFoundOnAnyDevice) {
       net->body = [&](Net& n, const Tensor& x, const At&) {
         return loss_of(torch::linear(n.layer(0, x), lookup.at("user")));
       };
-      Engine engine = wrap(net, world);
+      NetEngine engine = wrap(net, world);
       expect_error<PlacementError>([&] { train(engine, 0, 0, 2); },
                                    {"trainable tensor of shape [9, 12]", phrase, "register"});
     }
@@ -78,9 +78,11 @@ TEST(FoundingCase, PlainDeviceIsTheRanksOwnUnderPbsAndAMisplacedModelIsMoved) {
     auto norm = net->register_module(
         "norm", torch::nn::InstanceNorm1d(
                     torch::nn::InstanceNorm1dOptions(4).affine(true).track_running_stats(true)));
-    net->body = [&](Net& n, const Tensor& x, const At&) { return loss_of(norm->forward(n.layer(0, x).unsqueeze(0))); };
+    net->body = [&](Net& n, const Tensor& x, const At&) {
+      return loss_of(norm->forward(n.layer(0, x).unsqueeze(0)));
+    };
     net->to(sim::device(0));
-    Engine engine = wrap(net, world);
+    NetEngine engine = wrap(net, world);
     for (const auto& tensors : {net->parameters(), net->buffers()}) {
       for (const Tensor& tensor : tensors) EXPECT_EQ(tensor.device(), world.device());
     }
@@ -143,7 +145,7 @@ TEST(Placement, AMovedReplacedOrConvertedTensorIsNamed) {
       const auto net = std::make_shared<Net>();
       net->register_buffer("table", torch::ones({3}));
       net->register_module("head", torch::nn::Linear(2, 2));
-      Engine engine = wrap(net, world, {.audit_steps = 0});
+      NetEngine engine = wrap(net, world, {.audit_steps = 0});
       train(engine, 0, 0, 1);
       change(*net);
       expect_error<PlacementError>([&] { train(engine, 0, 1, 2); }, phrases);
@@ -162,7 +164,7 @@ TEST(Placement, AMovedReplacedOrConvertedTensorIsNamed) {
 TEST(Placement, TheAuditCoversBackwardAndCanStayOn) {
   on_second_device([](const World& world) {
     const auto net = std::make_shared<Net>();
-    Engine engine = wrap(net, world, {.audit_steps = -1});
+    NetEngine engine = wrap(net, world, {.audit_steps = -1});
     train(engine, 0, 0, 5);
     const Tensor foreign = torch::ones({kWidth}, sim::device(2));
     const Tensor hidden = net->layer(0, engine.place(batch({})));
@@ -185,7 +187,7 @@ TEST(Placement, LegitimateOperandsAndLeavesRaiseNoAlarm) {
       const Tensor picked = n.layer(0, x).index({torch::tensor({0, 2})}) * torch::tensor(shape_only.size(0));
       return loss_of(picked + on_cpu.to(x.device()) + (elsewhere * 2).to(x.device())) * temperature * fixed;
     };
-    Engine engine = wrap(net, world, {.ignore = {"elsewhere"}, .audit_steps = -1});
+    NetEngine engine = wrap(net, world, {.ignore = {"elsewhere"}, .audit_steps = -1});
     engine.ignore(fixed);
     for (int step = 0; step < 4; ++step) {
       engine.backward(engine.forward(input * 2));
@@ -198,8 +200,8 @@ TEST(Placement, LegitimateOperandsAndLeavesRaiseNoAlarm) {
 
 TEST(Placement, NestedBatchesArePlacedAndKeepTheirTypes) {
   on_second_device([](const World& world) {
-    Engine engine = wrap(std::make_shared<Net>(), world,
-                         {.precision = shardline::Precision::bf16, .ignore = {"lengths"}});
+    NetEngine engine = wrap(std::make_shared<Net>(), world,
+                            {.precision = shardline::Precision::bf16, .ignore = {"lengths"}});
     const Tensor ids = torch::arange(3);
     using Fields = std::map<std::string, std::vector<Tensor>>;
     const auto [fields, label, maybe, example] =
@@ -228,7 +230,7 @@ TEST(Placement, OtherRanksStopWithTheSameCause) {
   on_ranks(2, On::sim, [](const World& world) {
     const auto net = std::make_shared<Net>();
     const Tensor table = net->register_buffer("table", torch::ones({3}));
-    Engine engine = wrap(net, world);
+    NetEngine engine = wrap(net, world);
     if (world.rank() == 1) table.set_data(table.cpu());
     expect_error<shardline::Error>([&] { train(engine, world.rank(), 0, 1); },
                                    {"PlacementError on rank 1", "model.table"});

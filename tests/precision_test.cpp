@@ -28,7 +28,7 @@ TEST_P(MixedPrecision, UpdatesBelowTheResolutionAddUp) {
       const auto net = std::make_shared<Net>(0);
       const Tensor weight = net->register_parameter("w", torch::ones({40}));
       loop.options.precision = precision;
-      Engine engine(net, torch::optim::SGD(net->parameters(), 1e-3), world, loop.options);
+      NetEngine engine(net, torch::optim::SGD(net->parameters(), 1e-3), world, loop.options);
       for (int step = 0; step < 200; ++step) {
         engine.backward(weight.to(torch::kFloat).sum() / 10);
         engine.step();
@@ -43,7 +43,7 @@ TEST_P(MixedPrecision, TheMasterFollowsWeightsThatAreLoadedOrZeroed) {
     for (const Precision precision : {Precision::bf16, Precision::fp16}) {
       const auto net = std::make_shared<Net>();
       loop.options.precision = precision;
-      Engine engine = wrap(net, world, loop.options);
+      NetEngine engine = wrap(net, world, loop.options);
       train(engine, world.rank(), 0, 2);
       (*net)["w0"].detach().zero_();
       (*net)["w1"].detach().fill_(0.25);
@@ -62,7 +62,7 @@ TEST_P(MixedPrecision, BuffersAndNormalisationWithStatisticsKeepTheirDtype) {
     net->register_buffer("angles", torch::randn({3}));
     net->body = [&](Net& n, const Tensor& x, const At&) { return loss_of(norm->forward(n.layer(0, x))); };
     loop.options.precision = Precision::bf16;
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     train(engine, world.rank(), 0, 2);
     EXPECT_EQ((*net)["w0"].scalar_type(), torch::kBFloat16);
     for (const char* name : {"angles", "norm.weight", "norm.running_var"})
@@ -78,12 +78,12 @@ TEST_P(MixedPrecision, NanOnOneRankSkipsTheStepAndLeavesTheStateUntouched) {
     loop.options.precision = Precision::bf16;
     const std::array nets{std::make_shared<Net>(), std::make_shared<Net>()};
     std::array engines{wrap(nets[0], world, loop.options), wrap(nets[1], world, loop.options)};
-    for (Engine& engine : engines) train(engine, world.rank(), 0, 2);
+    for (NetEngine& engine : engines) train(engine, world.rank(), 0, 2);
     engines[0].backward(engines[0].forward(batch({})) * (world.rank() == 1 ? NAN : 1));
     const shardline::StepResult skipped = engines[0].step();
     EXPECT_FALSE(skipped.applied());
     EXPECT_TRUE(std::isnan(skipped.grad_norm()));
-    for (Engine& engine : engines) train(engine, world.rank(), 2, 4);
+    for (NetEngine& engine : engines) train(engine, world.rank(), 2, 4);
     expect_close(weights_of(*nets[0]), weights_of(*nets[1]), 0);
   });
 }
@@ -94,7 +94,7 @@ TEST_P(MixedPrecision, ALongRunOfSkipsOrACollapsedScaleNamesTheParameter) {
          {std::pair(Precision::fp32, "32 steps in a row"), {Precision::fp16, "collapsed"}}) {
       const auto net = std::make_shared<Net>();
       loop.options.precision = precision;
-      Engine engine = wrap(net, world, loop.options);
+      NetEngine engine = wrap(net, world, loop.options);
       expect_error<shardline::Error>(
           [&] {
             for (int step = 0; step < 40; ++step) {
@@ -110,7 +110,7 @@ TEST_P(MixedPrecision, ALongRunOfSkipsOrACollapsedScaleNamesTheParameter) {
 TEST_P(MixedPrecision, Fp16AbsorbsLargeTokenCountsAndRefusesAPlainBackward) {
   run([&](const World& world) {
     loop.options.precision = Precision::fp16;
-    Engine engine = wrap(std::make_shared<Net>(), world, loop.options);
+    NetEngine engine = wrap(std::make_shared<Net>(), world, loop.options);
     std::vector<bool> applied;
     for (int step = 0; step < 3; ++step) {
       engine.backward(engine.forward(batch({})), {.weight = 50'000});
@@ -125,7 +125,7 @@ TEST_P(MixedPrecision, Fp16AbsorbsLargeTokenCountsAndRefusesAPlainBackward) {
 TEST(LossScale, BacksOffAndGrowsAgain) {
   on_ranks(1, On::native, [](const World& world) {
     const auto net = std::make_shared<Net>(1);
-    Engine engine = wrap(net, world, {.precision = Precision::fp16});
+    NetEngine engine = wrap(net, world, {.precision = Precision::fp16});
     const auto step = [&](double size) {
       engine.backward((*net)["b0"].to(torch::kFloat).sum() * size);
       return engine.step().loss_scale();

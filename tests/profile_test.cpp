@@ -71,7 +71,7 @@ TEST_P(Profiling, RecordsAllRanksAndHidesNothingWithoutOverlap) {
   const Scratch scratch;
   run([&](const World& world) {
     loop.options.overlap = shardline::Overlap::none;
-    Engine engine = wrap(std::make_shared<Net>(), world, loop.options);
+    NetEngine engine = wrap(std::make_shared<Net>(), world, loop.options);
     const shardline::Profile profile = engine.profile([&] { train(engine, world.rank(), 0, 3); });
     const Summary summary = profile.summary();
     EXPECT_EQ(summary.steps, 3);
@@ -91,14 +91,14 @@ TEST_P(Profiling, RecordsAllRanksAndHidesNothingWithoutOverlap) {
 
 TEST(Profile, OnOneRankAloneEndsAndALongOneIsBounded) {
   on_ranks(2, On::gloo, [](const World& world) {
-    Engine engine = wrap(std::make_shared<Net>(), world);
+    NetEngine engine = wrap(std::make_shared<Net>(), world);
     if (world.rank() == 0) return train(engine, 0, 0, 2);
     EXPECT_NE(
         engine.profile([&] { train(engine, 1, 0, 2); }).summary().table().find("1 of 2 ranks sent no spans"),
         std::string::npos);
   });
   on_ranks(1, On::gloo, [](const World& world) {
-    Engine engine = wrap(std::make_shared<Net>(), world, {.bucket_bytes = 32});
+    NetEngine engine = wrap(std::make_shared<Net>(), world, {.bucket_bytes = 32});
     const Summary summary = engine.profile([&] { train(engine, 0, 0, 400); }).summary();
     EXPECT_GT(summary.steps, 50);
     EXPECT_LT(summary.steps, 400);

@@ -47,7 +47,7 @@ TEST_P(Streams, TheHostNeverWaitsForTheDevice) {
     for (const auto precision : {shardline::Precision::fp32, shardline::Precision::fp16}) {
       loop.options.precision = precision;
       loop.options.max_grad_norm = 1;
-      Engine engine = wrap(std::make_shared<Net>(), world, loop.options);
+      NetEngine engine = wrap(std::make_shared<Net>(), world, loop.options);
       const std::int64_t waits = sim::host_waits();
       train(engine, world.rank(), 0, 4);
       EXPECT_EQ(sim::host_waits(), waits);
@@ -58,7 +58,7 @@ TEST_P(Streams, TheHostNeverWaitsForTheDevice) {
 TEST_P(Streams, AResultIsReadOnlyOnceItHasArrived) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     engine.backward((*net)["b0"].sum());
     EXPECT_NEAR(engine.step().grad_norm(), std::sqrt(kWidth), 1e-5);
   });
@@ -74,7 +74,7 @@ TEST_P(Streams, TheEngineWorksOnAStreamThatIsNotTheDefault) {
 TEST_P(Streams, BackwardAndStepMayComeFromDifferentStreams) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     const c10::Stream side = sim::new_stream(world.device());
     for (int step = 0; step < 3; ++step) {
       engine.backward(engine.forward(batch({world.rank(), step})), {.last = false});
@@ -109,7 +109,7 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
   run([&](const World& world) {
     loop.options.overlap = Overlap::full;
     const auto net = std::make_shared<Net>();
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     const Tensor view = (*net)["w3"].detach().t();
     net->body = [&](Net& n, const Tensor& x, const At&) {
       return loss_of(n.route({0, 1, 2, 3}, x.mm(view)));
@@ -127,13 +127,13 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
 
 TEST_P(Streams, DroppingTheEngineInMidFlightFreesNothingInUse) {
   run([&](const World& world) {
-    Engine engine = wrap(std::make_shared<Net>(), world, loop.options);
+    NetEngine engine = wrap(std::make_shared<Net>(), world, loop.options);
     engine.backward(engine.forward(batch({})));
   });
   run(
       [&](const World& world) {
         const auto net = std::make_shared<Net>();
-        Engine engine = wrap(net, world, loop.options);
+        NetEngine engine = wrap(net, world, loop.options);
         engine.backward(engine.forward(batch({})));
         const c10::StreamGuard on_side(sim::new_stream(world.device()));
         engine.backward((*net)["b0"].sum() * NAN, {.last = false});

@@ -253,7 +253,7 @@ TEST_P(Training, ZeroGradDiscardsABackward) {
 TEST_P(Training, ClippingTheGradAttributeThrowsInsteadOfDoingNothing) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     engine.backward(engine.forward(batch({})));
     expect_error<shardline::Error>([&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); },
                                    {"w0.grad", "max_grad_norm"});
@@ -301,6 +301,34 @@ TEST_P(Training, TwoEnginesInOneGraphMatchOneProcess) {
   });
 }
 
+TEST_P(Training, TwoEnginesWhoseLayersOneRankSkipsMatchOneProcess) {
+  run([&](const World& world) {
+    const auto loss = [](const std::array<std::shared_ptr<Net>, 2>& nets, const At& at) {
+      // In the last step the ranks also reach the two engines in different orders.
+      const int first = at.step == 2 ? at.rank : 0;
+      const Tensor hidden =
+          nets.at(first)->route({0, 1, 2, 3, 4, 5}, batch(at).to((*nets[0])["w0"].device()));
+      return loss_of(nets.at(1 - first)->route(
+          at.rank == 0 ? std::vector{0, 1, 2, 3, 4, 5} : std::vector{0, 1, 2, 3, 4}, hidden));
+    };
+    const std::array nets{std::make_shared<Net>(6, 0), std::make_shared<Net>(6, 1)};
+    const std::array references{std::make_shared<Net>(6, 0), std::make_shared<Net>(6, 1)};
+    std::array engines{wrap(nets[0], world, loop.options), wrap(nets[1], world, loop.options)};
+    std::array optimizers{adamw(references[0]->parameters()), adamw(references[1]->parameters())};
+    for (int step = 0; step < 3; ++step) {
+      const Tensor own = loss(nets, {world.rank(), step});
+      step == 0 ? engines[1].backward(own) : own.backward();
+      ((loss(references, {0, step}) + loss(references, {1, step})) / 2).backward();
+      for (const int i : {0, 1}) {
+        engines.at(i).step();
+        optimizers.at(i).step();
+        optimizers.at(i).zero_grad();
+      }
+    }
+    for (const int i : {0, 1}) expect_close(weights_of(*nets.at(i)), weights_of(*references.at(i)), 2e-5);
+  });
+}
+
 TEST_P(Training, RanksStartFromRankZeroAndKeepItsBuffers) {
   run([&](const World& world) {
     const auto make = [](int seed) {
@@ -310,7 +338,7 @@ TEST_P(Training, RanksStartFromRankZeroAndKeepItsBuffers) {
       return net;
     };
     const auto net = make(world.rank());
-    Engine engine = wrap(net, world, loop.options);
+    NetEngine engine = wrap(net, world, loop.options);
     expect_close(weights_of(*net), weights_of(*make(0)), 0);
     (*net)["table"].fill_(10 + world.rank());
     train(engine, world.rank(), 0, 1);
@@ -331,8 +359,8 @@ TEST_P(Training, ABackwardThatThrowsOnOneRankSkipsTheStepOnAll) {
     for (const bool plain : {false, true}) {
       const auto net = std::make_shared<Net>();
       const auto undisturbed = std::make_shared<Net>();
-      Engine engine = wrap(net, world, loop.options);
-      Engine other = wrap(undisturbed, world, loop.options);
+      NetEngine engine = wrap(net, world, loop.options);
+      NetEngine other = wrap(undisturbed, world, loop.options);
       const Tensor hidden = net->route({0, 1}, engine.place(batch({})));
       const Tensor loss =
           loss_of(net->route({2, 3}, world.rank() == 1 ? failing_in_backward(hidden) : hidden));
@@ -349,10 +377,10 @@ TEST_P(Training, ABackwardThatThrowsOnOneRankSkipsTheStepOnAll) {
 TEST_P(Training, ANewEngineTakesOverAndADroppedOneLetsGo) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();
-    Engine first = wrap(net, world, loop.options);
+    NetEngine first = wrap(net, world, loop.options);
     train(first, world.rank(), 0, 1);
     {
-      Engine second = wrap(net, world, loop.options);
+      NetEngine second = wrap(net, world, loop.options);
       expect_error<shardline::Error>([&] { first.step(); }, {"newer engine"});
       train(second, world.rank(), 0, 2);
     }
@@ -368,7 +396,7 @@ TEST(Refusals, NameWhatIsNotSupportedAndLoseNothing) {
     const auto refuses = [&](Optimizer&& optimizer, const shardline::Options& options,
                              const std::string& phrase) {
       expect_error<std::invalid_argument>(
-          [&] { const Engine engine(net, std::move(optimizer), world, options); }, {phrase});
+          [&] { const NetEngine engine(net, std::move(optimizer), world, options); }, {phrase});
       EXPECT_FALSE(optimizer.param_groups().empty());
     };
     refuses(optim::RMSprop(net->parameters()), {}, "RMSprop");

@@ -214,6 +214,9 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
 }
 
 void export_model(const TrainingState& state, const fs::path& file) {
+  // An aborted gather ends without an error, and its weights must not replace a good file.
+  state.comm.streams().drain();
+  state.comm.job().watchdog->check();
   state.together([&] {
     if (state.comm.job().rank == 0) write_weights(weights_of(state.registry), file);
   });

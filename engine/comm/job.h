@@ -8,6 +8,7 @@
 namespace shardline {
 
 class Backend;
+struct RunningBackward;
 
 /// What the ranks know of each other.
 struct Member {
@@ -37,6 +38,7 @@ struct Job {
   std::unique_ptr<Watchdog> watchdog;
   int groups_made = 0;
   int engines_made = 0;
+  std::weak_ptr<RunningBackward> backward;
 
   /// Runs `work` on every rank. If it throws anywhere, it throws everywhere: the ranks on which it
   /// did not get the same kind of error, naming the rank. The job can go on afterwards.

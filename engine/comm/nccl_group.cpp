@@ -8,6 +8,8 @@
 #include <c10/cuda/CUDAStream.h>
 #include <nccl.h>
 
+#include <future>
+
 #include "engine/plan/text.h"
 #include "engine/runtime/streams.h"
 
@@ -22,6 +24,27 @@ ncclDataType_t nccl_type(DType dtype) {
     case DType::f16: return ncclFloat16;
     default: return ncclUint8;
   }
+}
+
+constexpr int kSecondsToEnd = 5;
+
+/// Ends a communicator on a thread of its own, which nobody has to wait for. Ending may wait for
+/// a frozen peer, and it frees device memory, which waits for every other communicator's kernels.
+std::future<void> end_in_background(ncclComm_t comm, c10::Device device, bool healthy) {
+  std::packaged_task<void()> task([=] {
+    c10::cuda::set_device(device.index());
+    // Finalising flushes what the network still holds for the peers.
+    ncclResult_t state = healthy ? ncclCommFinalize(comm) : ncclInternalError;
+    for (const double deadline = seconds_now() + kSecondsToEnd;
+         state == ncclInProgress && seconds_now() < deadline;) {
+      std::this_thread::yield();
+      ncclCommGetAsyncError(comm, &state);
+    }
+    (state == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm);
+  });
+  std::future<void> ended = task.get_future();
+  std::thread(std::move(task)).detach();
+  return ended;
 }
 
 /// NCCL may be aborted only while no thread is inside it. So the communicator is non-blocking,
@@ -42,20 +65,15 @@ class NcclGroup final : public Group {
     config.blocking = 0;
     const c10::cuda::CUDAGuard on_device(job.device);
     watcher_ = job.watchdog->on_tick([this] { watch(); });
-    call([&] { return ncclCommInitRankConfig(&comm_, job.size, id, job.rank, &config); });
+    try {
+      call([&] { return ncclCommInitRankConfig(&comm_, job.size, id, job.rank, &config); });
+    } catch (...) {
+      close(false);
+      throw;
+    }
   }
 
-  ~NcclGroup() override {
-    watcher_ = nullptr;
-    if (comm_ == nullptr) return;
-    // Finalising flushes what the network still holds for the peers. It must not wait for ever.
-    ncclResult_t state = job_.watchdog->failed() ? ncclInternalError : ncclCommFinalize(comm_);
-    for (const double deadline = seconds_now() + 5; state == ncclInProgress && seconds_now() < deadline;) {
-      std::this_thread::yield();
-      ncclCommGetAsyncError(comm_, &state);
-    }
-    (state == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm_);
-  }
+  ~NcclGroup() override { close(!job_.watchdog->failed()); }
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
     const View own = whole.shard(job_.rank, job_.size);
@@ -96,6 +114,16 @@ class NcclGroup final : public Group {
   [[nodiscard]] std::int64_t scratch_bytes() const override { return received_.held_bytes(); }
 
  private:
+  void end(bool healthy) {
+    if (comm_ != nullptr) ended_ = end_in_background(std::exchange(comm_, nullptr), job_.device, healthy);
+  }
+
+  void close(bool healthy) {
+    watcher_ = nullptr;
+    end(healthy);
+    if (ended_.valid()) ended_.wait_for(std::chrono::seconds(2 * kSecondsToEnd));
+  }
+
   /// Returns once NCCL has put the call's kernels on their stream, not once they have run.
   void call(c10::function_ref<ncclResult_t()> start) {
     std::unique_lock lock(mutex_);
@@ -138,10 +166,7 @@ class NcclGroup final : public Group {
     if (comm_ == nullptr) return;
     try {
       c10::cuda::set_device(job_.device.index());
-      if (job_.watchdog->failed()) {
-        ncclCommAbort(std::exchange(comm_, nullptr));
-        return;
-      }
+      if (job_.watchdog->failed()) return end(false);
       ncclResult_t state = ncclSuccess;
       ncclCommGetAsyncError(comm_, &state);
       // A dead peer shows here first, so the hub gets three seconds to name it.
@@ -150,13 +175,12 @@ class NcclGroup final : public Group {
       }
       if (!watched_->query()) {
         job_.watchdog->still_waiting();
-      } else {
-        job_.watchdog->stopped_waiting();
-        if (std::exchange(launched_since_, false)) std::swap(watched_, latest_);
+      } else if (std::exchange(launched_since_, false)) {
+        std::swap(watched_, latest_);
       }
     } catch (const c10::Error& error) {
       job_.watchdog->fail_without_waiting(text("lost its GPU: {}", error.what_without_backtrace()));
-      if (++broken_ticks_ > 1) ncclCommAbort(std::exchange(comm_, nullptr));
+      end(false);
     }
   }
 
@@ -165,6 +189,7 @@ class NcclGroup final : public Group {
   View received_;
   std::mutex mutex_;
   ncclComm_t comm_ = nullptr;
+  std::future<void> ended_;
   std::unique_ptr<c10::Event> latest_ = std::make_unique<c10::Event>(c10::kCUDA);
   std::unique_ptr<c10::Event> watched_ = std::make_unique<c10::Event>(c10::kCUDA);
   bool launched_since_ = false;

@@ -94,11 +94,6 @@ void Watchdog::still_waiting() {
   waiting_until_ = now;
 }
 
-void Watchdog::stopped_waiting() {
-  const Lock lock(mutex_);
-  waiting_until_ = 0;
-}
-
 void Watchdog::poll() {
   still_waiting();
   run_interrupt();

@@ -46,7 +46,6 @@ class Watchdog {
   void poll();
   /// Reports that a collective has been under way since the previous call.
   void still_waiting();
-  void stopped_waiting();
 
   /// Stops the job. `cause` follows this rank's name, as in "rank 1 raised ...". A lone rank has
   /// nobody to stop, and stays usable.

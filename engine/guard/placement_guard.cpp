@@ -219,7 +219,8 @@ PlacementGuard::Suspect::Suspect(const at::Tensor& leaf)
     : leaf_(leaf.getIntrusivePtr()), gradient_(leaf.grad().getIntrusivePtr()), sum_(leaf.detach().sum()) {}
 
 bool PlacementGuard::Suspect::untouched(const at::Tensor& leaf) const {
-  return gradient_._unsafe_get_target() == leaf.grad().unsafeGetTensorImpl() && sum_.equal(leaf.detach().sum());
+  return gradient_._unsafe_get_target() == leaf.grad().unsafeGetTensorImpl() &&
+         sum_.equal(leaf.detach().sum());
 }
 
 void PlacementGuard::judge_leaf(const at::Tensor& leaf, bool unchanged_since_last_step) {

@@ -19,13 +19,15 @@ Outcome::Outcome(Communicator& comm, std::int64_t upload_bytes)
 void Outcome::fetch(const View& control) {
   control_.tensor().copy_(control.as(DType::byte).tensor(), true);
   arrived_->record(Lane::compute);
+  unread_ = true;
 }
 
 const Control& Outcome::get() {
-  if (!ready()) {
+  if (unread_) {
     // The copy from the device may not have run yet.
     arrived_->synchronize();
     watchdog_->check();  // an abort ends the wait too, and leaves nonsense
+    unread_ = false;
   }
   return *control_.get<Control>();
 }

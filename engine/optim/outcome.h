@@ -26,6 +26,7 @@ class Outcome {
   View upload_;
   View control_;
   std::unique_ptr<Event> arrived_;
+  bool unread_ = false;
 };
 
 /// Follows the outcomes as the device delivers them, without ever waiting, and reuses their memory.

@@ -1,6 +1,7 @@
 // The HTML report: no script, and no request to anywhere.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "engine/plan/text.h"
 #include "engine/profile/recording.h"

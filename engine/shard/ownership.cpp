@@ -40,8 +40,8 @@ struct AfterHook final : autograd::FunctionPostHook {
 struct LeafHooks::Attached {
   /// The tensor holds its node weakly, so without this the hooks would go with each graph.
   decltype(autograd::impl::grad_accumulator(at::Tensor())) node;
-  const BeforeHook* before = nullptr;
-  const AfterHook* after = nullptr;
+  const autograd::FunctionPreHook* before = nullptr;
+  const autograd::FunctionPostHook* after = nullptr;
 };
 
 LeafHooks::LeafHooks(const at::Tensor& leaf, Passes& passes, std::optional<int> parameter)

@@ -9,13 +9,19 @@ namespace shardline {
 
 namespace autograd = torch::autograd;
 
-struct Passes::Ending {
-  std::weak_ptr<Passes*> passes;
+/// The engines that one backward has reached, in the order in which they finish.
+///
+/// Ranks that skip different layers would send the buckets of two engines in different orders, and
+/// wait for each other. So only the leader sends while the backward runs, and the others after it.
+struct RunningBackward {
+  static constexpr std::int64_t kLeader = -1;
+  std::map<std::int64_t, std::weak_ptr<Passes*>> engines;
 };
 
-Passes::Passes(const FlatParameters& parameters, Replicas& replicas, Reducer& reducer, Gatherer& gatherer,
-               Communicator& comm, bool loss_scaled, std::function<void()> on_graph)
-    : parameters_(parameters),
+Passes::Passes(std::int64_t engine, const FlatParameters& parameters, Replicas& replicas, Reducer& reducer,
+               Gatherer& gatherer, Communicator& comm, bool loss_scaled, std::function<void()> on_graph)
+    : engine_(engine),
+      parameters_(parameters),
       replicas_(replicas),
       reducer_(reducer),
       gatherer_(gatherer),
@@ -78,15 +84,16 @@ void Passes::rethrow() const {
 void Passes::run(const BackwardOptions& options, const std::function<void()>& backward) {
   const Timeline::Scope span(comm_.timeline(), SpanKind::backward);
   begin({options, loss_scaled_});
-  in_run_ = true;
+  const auto running = std::make_shared<RunningBackward>();
+  join(running, true);
   try {
     backward();
   } catch (...) {
     // The other ranks are waiting for every bucket.
-    in_hook([&] { finish(true); });
+    finish_all(*running, true);
     throw;
   }
-  in_hook([&] { finish(false); });
+  finish_all(*running, false);
   rethrow();
 }
 
@@ -102,10 +109,25 @@ void Passes::begin(const BackwardCall& call) {
   tally_.weight += call.options.weight.value_or(0);
 }
 
+void Passes::join(const std::shared_ptr<RunningBackward>& backward, bool leads) {
+  backward->engines[leads ? RunningBackward::kLeader : engine_] = self_;
+  comm_.job().backward = backward_ = backward;
+  if (!leads) reducer_.hold();
+}
+
+void Passes::finish_all(RunningBackward& backward, bool threw) {
+  for (const auto& [place, engine] : std::exchange(backward.engines, {})) {
+    const auto alive = engine.lock();
+    if (!alive || (*alive)->backward_.lock().get() != &backward) continue;
+    (*alive)->in_hook([&] { (*alive)->finish(threw); });
+  }
+}
+
 void Passes::finish(bool threw) {
   tally_.threw = tally_.threw || threw;
-  in_run_ = false;
-  ending_.reset();
+  if (const auto running = std::exchange(backward_, {}).lock()) {
+    std::erase_if(running->engines, [&](const auto& engine) { return engine.second.lock() == self_; });
+  }
   reducer_.finish_pass();
   finish_outsiders();
   open_.reset();
@@ -115,36 +137,41 @@ void Passes::finish(bool threw) {
 
 void Passes::before_gradient() {
   in_hook([&] {
-    if (!in_run_ && (!open_ || ending_.expired())) {
-      const CallContext* context = CallContext::current();
-      const BackwardCall call =
-          context && context->backward ? *context->backward : BackwardCall{{.last = plain_last_}};
-      begin(call);
-      tally_.misscaled = tally_.misscaled || loss_scaled_ || call.loss_scaled;
-      const auto ending = std::make_shared<Ending>(Ending{self_});
-      ending_ = ending;
-      span_.emplace(comm_.timeline(), SpanKind::backward, Timeline::Unnested());
-      finish_with_graph(ending);
-    }
+    if (backward_.expired()) begin_from_hook();
     const int graph = autograd::get_current_graph_task_id();
     if (std::exchange(graph_, graph) != graph) on_graph_();
   });
 }
 
-void Passes::finish_with_graph(const std::shared_ptr<Ending>& ending) {
-  autograd::Engine::get_default_engine().queue_callback([ending] {
-    const auto passes = ending->passes.lock();
-    if (!passes || (*passes)->ending_.lock() != ending) return;
+void Passes::begin_from_hook() {
+  const CallContext* context = CallContext::current();
+  const BackwardCall call =
+      context && context->backward ? *context->backward : BackwardCall{{.last = plain_last_}};
+  begin(call);
+  tally_.misscaled = tally_.misscaled || loss_scaled_ || call.loss_scaled;
+  span_.emplace(comm_.timeline(), SpanKind::backward, Timeline::Unnested());
+  if (const auto running = comm_.job().backward.lock(); running && !running->engines.empty()) {
+    return join(running, false);
+  }
+  // A plain backward is led by the engine that it reaches first, if that is the same on all ranks.
+  const Job& job = comm_.job();
+  const bool leads =
+      job.engines_made == 1 || std::ranges::count(comm_.exchange(engine_), engine_) == job.size;
+  const auto running = std::make_shared<RunningBackward>();
+  join(running, leads);
+  finish_with_graph(running);
+}
+
+void Passes::finish_with_graph(const std::shared_ptr<RunningBackward>& backward) {
+  autograd::Engine::get_default_engine().queue_callback([backward] {
+    const auto outer = autograd::get_current_node();
+    if (!outer || backward->engines.empty()) return finish_all(*backward, false);
     // Reentrant checkpointing runs a graph inside a node of the outer one, which is yet to end.
-    if (const auto outer = autograd::get_current_node()) {
-      outer->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
-          [ending](const autograd::variable_list& outputs, const autograd::variable_list& /*inputs*/) {
-            if (const auto alive = ending->passes.lock()) (*alive)->finish_with_graph(ending);
-            return outputs;
-          }));
-      return;
-    }
-    (*passes)->in_hook([&] { (*passes)->finish(false); });
+    outer->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
+        [backward](const autograd::variable_list& outputs, const autograd::variable_list& /*inputs*/) {
+          finish_with_graph(backward);
+          return outputs;
+        }));
   });
 }
 

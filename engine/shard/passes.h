@@ -29,8 +29,8 @@ struct Tally {
 class Passes {
  public:
   /// `on_graph` is called inside each graph that reaches the parameters.
-  Passes(const FlatParameters& parameters, Replicas& replicas, Reducer& reducer, Gatherer& gatherer,
-         Communicator& comm, bool loss_scaled, std::function<void()> on_graph);
+  Passes(std::int64_t engine, const FlatParameters& parameters, Replicas& replicas, Reducer& reducer,
+         Gatherer& gatherer, Communicator& comm, bool loss_scaled, std::function<void()> on_graph);
 
   /// Runs `backward` as one pass, which is finished also if it throws.
   void run(const BackwardOptions& options, const std::function<void()>& backward);
@@ -59,17 +59,19 @@ class Passes {
   bool add_product(int parameter, const at::Tensor& grad_output, const at::Tensor& input);
 
  private:
-  struct Ending;
-
   void begin(const BackwardCall& call);
+  void begin_from_hook();
   void finish(bool threw);
-  void finish_with_graph(const std::shared_ptr<Ending>& ending);
+  void join(const std::shared_ptr<RunningBackward>& backward, bool leads);
+  static void finish_all(RunningBackward& backward, bool threw);
+  static void finish_with_graph(const std::shared_ptr<RunningBackward>& backward);
   void take_user_edits();
   void take_real_gradients();
   void finish_outsiders();
   template <class Work>
   void in_hook(const Work& work);
 
+  std::int64_t engine_;
   const FlatParameters& parameters_;
   Replicas& replicas_;
   Reducer& reducer_;
@@ -87,8 +89,7 @@ class Passes {
   std::exception_ptr deferred_;
 
   std::optional<BackwardCall> open_;
-  bool in_run_ = false;
-  std::weak_ptr<Ending> ending_;  ///< Expires without having run if a plain backward throws.
+  std::weak_ptr<RunningBackward> backward_;  ///< Expires unfinished if a plain backward throws.
   int graph_ = -1;
   std::optional<Timeline::Scope> span_;
   /// What callbacks left in autograd's hands use to see whether this object still exists.

@@ -79,7 +79,7 @@ bool Reducer::add_product(int parameter, const at::Tensor& grad_output, const at
 }
 
 void Reducer::launch_ready() {
-  for (; communicating_ && next_ < order_.size(); ++next_) {
+  for (; communicating_ && !holding_ && next_ < order_.size(); ++next_) {
     const int bucket = order_[next_];
     if (!live_[bucket]) continue;
     if (missing_[bucket] > 0) return;
@@ -89,6 +89,7 @@ void Reducer::launch_ready() {
 
 void Reducer::finish_pass() {
   std::ranges::fill(missing_, 0);
+  holding_ = false;
   launch_ready();
   communicating_ = false;
 }

@@ -16,6 +16,8 @@ class Reducer {
   Reducer(const FlatParameters& parameters, GradientStore& store, Communicator& comm);
 
   void begin_pass(bool last);
+  /// Sends nothing until finish_pass().
+  void hold() { holding_ = true; }
   /// A parameter's gradient is complete. It may be undefined, or have been given by add_product().
   void receive(int parameter, const at::Tensor& gradient);
   /// Adds a gradient that is no sign of progress, and may come outside of a pass.
@@ -49,6 +51,7 @@ class Reducer {
   std::vector<bool> used_;
 
   bool communicating_ = false;
+  bool holding_ = false;
   std::size_t next_ = 0;  ///< In `order_`.
   std::vector<bool> awaited_;
   std::vector<int> missing_;  ///< Each bucket's awaited slices.

@@ -2,6 +2,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/DeviceGuard.h>
@@ -39,7 +42,7 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
 }
 
 const at::Tensor& resize_empty(const at::Tensor& self, c10::IntArrayRef sizes,
-                         std::optional<c10::MemoryFormat> /*format*/) {
+                               std::optional<c10::MemoryFormat> /*format*/) {
   if (self.sizes() == sizes) return self;
   TORCH_CHECK(self.numel() == 0 || self.numel() == c10::multiply_integers(sizes),
               "the simulator resizes only empty tensors");

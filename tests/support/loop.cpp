@@ -46,12 +46,12 @@ shardline::Options small_buckets(shardline::Options options) {
   return options;
 }
 
-Engine wrap(const std::shared_ptr<Net>& net, const shardline::World& world,
-            const shardline::Options& options) {
+NetEngine wrap(const std::shared_ptr<Net>& net, const shardline::World& world,
+               const shardline::Options& options) {
   return {net, adamw(net->parameters()), world, small_buckets(options)};
 }
 
-void train(Engine& engine, int rank, int from, int to) {
+void train(NetEngine& engine, int rank, int from, int to) {
   for (int step = from; step < to; ++step) {
     engine.backward(engine.forward(batch({rank, step}), At{rank, step}));
     engine.step();
@@ -121,7 +121,7 @@ void Loop::expect_matches_one_process(const shardline::World& world) const {
   const auto net = model();
   // Nothing is read until the end, since a read would order the streams by accident.
   std::vector<shardline::StepResult> results;
-  Engine engine(net, std::move(*optimizer(*net)), world, small_buckets(options));
+  NetEngine engine(net, std::move(*optimizer(*net)), world, small_buckets(options));
   for (int step = 0; step < steps; ++step) {
     for (int micro = 0; micro < micros(step); ++micro) {
       const At at{world.rank(), step, micro};

@@ -39,7 +39,7 @@ class Net : public torch::nn::Module {
 
 Tensor loss_of(const Tensor& output);
 
-using Engine = shardline::ShardedEngine<Net>;
+using NetEngine = shardline::ShardedEngine<Net>;
 using Optimizer = torch::optim::Optimizer;
 
 /// The large epsilon keeps Adam from hiding a gradient of the wrong scale.
@@ -47,9 +47,9 @@ torch::optim::AdamW adamw(const std::vector<Tensor>& parameters);
 
 /// With buckets so small that a toy model spans several.
 shardline::Options small_buckets(shardline::Options options = {});
-Engine wrap(const std::shared_ptr<Net>& net, const shardline::World& world,
-            const shardline::Options& options = {});
-void train(Engine& engine, int rank, int from, int to);
+NetEngine wrap(const std::shared_ptr<Net>& net, const shardline::World& world,
+               const shardline::Options& options = {});
+void train(NetEngine& engine, int rank, int from, int to);
 
 /// Copies on the CPU of the parameters and buffers.
 std::map<std::string, Tensor> weights_of(const torch::nn::Module& model);
