@@ -8,7 +8,9 @@ JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 2e6); print n
 export PYTHON
 
 VENV := $(abspath $(BUILD))/venv
-IN_VENV := PATH="$(VENV)/bin:$$PATH" PYTHONPATH="$(abspath $(BUILD))/python" SHARDLINE_BUILD="$(abspath $(BUILD))"
+# Without its bytecode, each import of torch takes several times as long.
+IN_VENV := PATH="$(VENV)/bin:$$PATH" PYTHONPATH="$(abspath $(BUILD))/python" SHARDLINE_BUILD="$(abspath $(BUILD))" \
+	PYTHONDONTWRITEBYTECODE=
 SOURCES = $(shell find bench engine examples include kernels python tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # The Python package needs torch's Python side, which a bare LibTorch lacks.
 WITH_PYTHON := $(if $(LIBTORCH),OFF,ON)
@@ -48,7 +50,7 @@ test-cpp: test-build
 
 test-python: test-build
 ifeq ($(WITH_PYTHON),ON)
-	$(IN_VENV) python -m pytest -q -k '$(ONLY)' || test "$$?$(if $(ONLY),-chosen)" = 5-chosen
+	@$(IN_VENV) python -m pytest -q -k '$(ONLY)' || test "$$?$(if $(ONLY),-chosen)" = 5-chosen
 else
 	@echo "The Python tests were not run: LIBTORCH has no Python package."
 endif
@@ -57,21 +59,21 @@ lint:
 	$(FIND_GOOGLE)
 	$(call prepare,test lint,-DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=$(WITH_PYTHON))
 	@$(IN_VENV) clang-format --dry-run --Werror $(SOURCES)
-	$(IN_VENV) ruff format --check --quiet . && $(IN_VENV) ruff check --quiet .
-	$(IN_VENV) PYTHONPATH= mypy
-	$(IN_VENV) python cmake/tidy.py $(BUILD) $(JOBS)
+	@$(IN_VENV) ruff format --check --quiet . && $(IN_VENV) ruff check --quiet .
+	@$(IN_VENV) PYTHONPATH= mypy
+	@$(IN_VENV) python cmake/tidy.py $(BUILD) $(JOBS)
 
 format:
 	$(call prepare,lint)
 	@$(IN_VENV) clang-format -i $(SOURCES)
-	$(IN_VENV) ruff format --quiet .
+	@$(IN_VENV) ruff format --quiet .
 
 bench:
 	$(FIND_GOOGLE)
 	$(call prepare,bench,-DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=ON)
 	$(COMPILE) --target shardline_bench shardline_python
 	$(BUILD)/bench/shardline_bench
-	$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
+	@$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
 
 gpu-check:
 	@cmake/gpu_check.sh $(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))")

@@ -54,7 +54,7 @@ def plain_loop(forward: Callable[[Tensor], Tensor], model: nn.Module) -> Step:
     optimizer = adamw(model)
 
     def step(batch: Tensor) -> None:
-        forward(batch).backward()  # type: ignore[no-untyped-call]
+        forward(batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

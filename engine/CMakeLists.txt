@@ -49,4 +49,4 @@ set_source_files_properties(${without_torch} backend/cpu_backend.cpp PROPERTIES 
 add_executable(shardline_command cli/main.cpp)
 target_link_libraries(shardline_command PRIVATE shardline shardline_internals)
 set_target_properties(shardline_command PROPERTIES OUTPUT_NAME shardline
-  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -282,8 +282,12 @@ TrainingState Core::settled_state(const char* call) {
           options_,          {.steps = earlier_steps_ + steps_, .weight_unit = weight_unit_}};
 }
 
-void Core::save(const std::filesystem::path& folder, const std::string& extra) {
-  save_checkpoint(settled_state("save()"), folder, extra);
+void Core::save(const std::filesystem::path& folder, const std::string& extra, const std::string& refusal) {
+  const TrainingState state = settled_state("save()");
+  state.together([&] {
+    if (!refusal.empty()) throw Error(refusal);
+  });
+  save_checkpoint(state, folder, extra);
 }
 
 std::string Core::load(const std::filesystem::path& folder) {

@@ -36,7 +36,8 @@ class Core {
   /// Tells the other ranks of an error that leaves one of the calls above, in case this rank stops.
   void note(const Failure& failure) const;
 
-  void save(const std::filesystem::path& folder, const std::string& extra);
+  /// A `refusal` on any rank, which says why it has no `extra`, fails the call on all.
+  void save(const std::filesystem::path& folder, const std::string& extra, const std::string& refusal = {});
   std::string load(const std::filesystem::path& folder);
   void export_weights(const std::filesystem::path& file);
 

@@ -12,8 +12,7 @@ file(CONFIGURE OUTPUT ${package}/_build.py CONTENT
 
 if(SKBUILD)
   # Torch is found at run time, wherever it is installed: the one built against may be temporary.
-  set_target_properties(shardline shardline_python shardline_command PROPERTIES
-    INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH OFF)
+  set_target_properties(shardline shardline_python shardline_command PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS shardline shardline_python shardline_command DESTINATION shardline)
   install(FILES ${package}/_build.py DESTINATION shardline)
   install(FILES _shardline_command.py DESTINATION .)

@@ -115,7 +115,7 @@ TEST_P(Resume, ThroughSixteenBitsKeepsTheMasterWeights) {
     const auto last = std::make_shared<Net>(4, 2);
     NetEngine again = wrap(last, world, loop.options);
     again.load(scratch / "saved");
-    for (Engine* each : {&engine, &again}) train(*each, world.rank(), 2, 4);
+    for (NetEngine* each : {&engine, &again}) train(*each, world.rank(), 2, 4);
     expect_close(weights_of(*last), weights_of(*first), 1e-6);
   });
 }
@@ -179,7 +179,7 @@ TEST(Checkpoint, DamageIsRefusedByNameAndNothingChanges) {
     const std::array nets{std::make_shared<Net>(), std::make_shared<Net>()};
     std::array engines{wrap(nets[0], world), wrap(nets[1], world)};
     NetEngine saver = wrap(std::make_shared<Net>(4, 1), world);
-    for (Engine* engine : {&engines[0], &engines[1], &saver}) train(*engine, world.rank(), 0, 1);
+    for (NetEngine* engine : {&engines[0], &engines[1], &saver}) train(*engine, world.rank(), 0, 1);
     for (const auto& [damage, phrases] : damages) {
       world.run_once([&] { fs::remove_all(saved); });
       saver.save(saved);

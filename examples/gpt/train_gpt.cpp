@@ -17,6 +17,7 @@ using shardline::text;
 using Engine = shardline::ShardedEngine<Gpt>;
 
 constexpr std::int64_t kProfiledSteps = 10;
+constexpr std::int64_t kHeldOutWindows = 256;
 
 volatile std::sig_atomic_t terminated = 0;
 
@@ -28,7 +29,7 @@ double learning_rate(const Settings& s, std::int64_t step) {
 
 double held_out_loss(Engine& engine, const Corpus& corpus, std::int64_t batch) {
   const torch::NoGradGuard no_grad;
-  const auto windows = corpus.held_out(32 * batch);
+  const auto windows = corpus.held_out(kHeldOutWindows);
   double total = 0;
   for (const auto& part : windows.split(batch))
     total += engine.forward(part).item<double>() * static_cast<double>(part.size(0));

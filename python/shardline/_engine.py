@@ -83,7 +83,7 @@ class ShardedEngine(nn.Module):
         """Places nested inputs, then calls the model."""
         with _Guarded(self._core):
             args, kwargs = self.place((args, kwargs))
-            return self.module(*args, **kwargs)
+            return _call(self.module, args, kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def place(self, batch: Batch) -> Batch:
@@ -144,10 +144,10 @@ class ShardedEngine(nn.Module):
     def save(self, folder: str | PathLike[str], extra: object = None) -> None:
         """Collective. Replaces the checkpoint in `folder` atomically. Rank 0's `extra` is kept."""
         try:
-            text = _extra.dumps(extra)
+            text, refusal = _extra.dumps(extra), ""
         except TypeError as error:
-            raise _core.CheckpointError(f"CheckpointError on rank {self.world.rank}: {error}") from None
-        self._core.save(folder, text)
+            text, refusal = "", str(error)
+        self._core.save(folder, text, refusal)
 
     def load(self, folder: str | PathLike[str]) -> Any:
         """Collective. Returns what was saved as `extra`."""
@@ -186,6 +186,11 @@ class ShardedEngine(nn.Module):
         raise TypeError(
             "A ShardedEngine cannot be copied or pickled. Use engine.module, or engine.save(folder)."
         )
+
+
+def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Where torch.compile(engine) starts to trace. It would start in no frame of torch.nn's own."""
+    return model(*args, **kwargs)
 
 
 class _Guarded:

@@ -115,7 +115,7 @@ class ShardlineStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         if len(self.optimizers) != 1:
             raise ValueError(
-                f"ShardlineStrategy needs one optimizer, and configure_optimizers gave {len(self.optimizers)}."
+                f"ShardlineStrategy needs one optimizer of configure_optimizers, not {len(self.optimizers)}."
             )
         plugin = self.precision_plugin
         options = {
@@ -165,7 +165,8 @@ class ShardlineStrategy(DDPStrategy):
         extra = _extra.loads(_core.read_extra(checkpoint_path))
         if not isinstance(extra, dict) or "state_dict" not in extra:
             raise _core.CheckpointError(
-                f"CheckpointError: {checkpoint_path} was not saved by a Trainer. Use shardline.load_weights for it."
+                f"CheckpointError: {checkpoint_path} was not saved by a Trainer. "
+                "Use shardline.load_weights for it."
             )
         return {**extra, _FOLDER_KEY: checkpoint_path}
 

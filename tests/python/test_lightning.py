@@ -94,16 +94,16 @@ def test_model_checkpoint_and_ckpt_path_resume_exactly_in_bf16(tmp_path):
 def test_founding_case_prepare_data_runs_once_and_setup_knows_its_rank(tmp_path):
     script = tmp_path / "fit.py"
     script.write_text(
-        textwrap.dedent(f"""
+        textwrap.dedent("""
         import lightning, shardline, torch
         from shardline.lightning import ShardlineStrategy
 
         class Model(lightning.LightningModule):
             def prepare_data(self):
-                print("prepare_data", shardline.init().rank, file=open({str(tmp_path / "log")!r}, "a"))
+                print("prepare_data", shardline.init().rank, file=open("log", "a"))
             def setup(self, stage):
                 world = shardline.init()
-                print("setup", world.rank, world.size, world.device, file=open({str(tmp_path / "log")!r}, "a"))
+                print("setup", world.rank, world.size, world.device, file=open("log", "a"))
                 self.layer = torch.nn.Linear(2, 1)
             def training_step(self, inputs):
                 return self.layer(inputs).sum()
