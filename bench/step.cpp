@@ -75,10 +75,14 @@ void cost_of_audit_and_profiler(benchmark::State& state) {
   Trainer plain(model(), scaled(128), {.audit_steps = 0});
   Trainer usual(model(), scaled(128));
   Trainer audited(model(), scaled(128), {.audit_steps = -1});
-  auto ms = race(state, {{"plain", [&] { plain.steps(2); }},
-                         {"default", [&] { usual.steps(2); }},
-                         {"always_audited", [&] { audited.steps(2); }},
-                         {"profiled", [&] { plain.engine.profile([&] { plain.steps(2); }); }}});
+  Trainer profiled(model(), scaled(128), {.audit_steps = 0});
+  std::map<std::string, double> ms;
+  profiled.engine.profile([&] {
+    ms = race(state, {{"plain", [&] { plain.steps(2); }},
+                      {"default", [&] { usual.steps(2); }},
+                      {"always_audited", [&] { audited.steps(2); }},
+                      {"profiled", [&] { profiled.steps(2); }}});
+  });
   for (const std::string name : {"default", "always_audited", "profiled"})
     state.counters[name + "_ratio"] = ms[name] / ms["plain"];
 }

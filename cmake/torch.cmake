@@ -35,8 +35,9 @@ if(NOT TARGET shardline::torch)
   target_include_directories(shardline::torch INTERFACE
     "${SHARDLINE_TORCH_DIR}/include" "${SHARDLINE_TORCH_DIR}/include/torch/csrc/api/include")
   target_compile_definitions(shardline::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
-  # Nothing calls into libtorch.so, but loading it is what registers the CUDA kernels.
+  # Nothing calls into libtorch.so, but loading it is what registers the CUDA kernels. The standard
+  # library comes before it, since torch 2.11 exports a std::filesystem::remove_all that crashes.
   target_link_libraries(shardline::torch INTERFACE
-    "-Wl,--push-state,--no-as-needed,${torch_lib}/libtorch.so,--pop-state"
+    "-Wl,--push-state,--no-as-needed,-lstdc++,${torch_lib}/libtorch.so,--pop-state"
     "${torch_lib}/libtorch_cpu.so" "${torch_lib}/libc10.so")
 endif()

@@ -83,7 +83,7 @@ int train(const Settings& s, const Corpus& corpus) {
       if (speaks) std::cout << text("resumed at step {}\n", step);
     }
   }
-  if (speaks) std::cout << text("training on {} ranks, rank 0 on {}\n", world.size(), world.device().str());
+  if (speaks) std::cout << text("training on {} rank(s), rank 0 on {}\n", world.size(), world.device().str());
   const double loss_before = speaks ? held_out_loss(engine, corpus, s.batch) : 0;
 
   const auto loader = torch::data::make_data_loader(

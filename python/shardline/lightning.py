@@ -59,9 +59,9 @@ class _EnginePrecision(Precision):
             data, lambda tensor, _: tensor.to(self._dtype) if tensor.is_floating_point() else tensor
         )
 
-    def backward(
+    def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         if args or kwargs or is_overridden("backward", model):
             model.backward(tensor, *args, **kwargs)
         else:
@@ -115,7 +115,7 @@ class ShardlineStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         if len(self.optimizers) != 1:
             raise ValueError(
-                f"ShardlineStrategy needs one optimizer of configure_optimizers, not {len(self.optimizers)}."
+                f"ShardlineStrategy needs one optimizer, but the model configures {len(self.optimizers)}."
             )
         plugin = self.precision_plugin
         options = {
