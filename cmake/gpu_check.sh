@@ -22,7 +22,7 @@ check() {
 }
 tests() {  # in several processes at once, since each test spends most of its time starting CUDA
   local shards=$((jobs > 12 ? 6 : (jobs + 1) / 2))
-  seq 0 $((shards - 1)) | SHARDLINE_TEST_GPU=1 GTEST_TOTAL_SHARDS=$shards xargs -P "$shards" -I{} \
+  seq 0 $((shards - 1)) | SHARDLINE_TEST_GPU=${2:-1} GTEST_TOTAL_SHARDS=$shards xargs -P "$shards" -I{} \
     env GTEST_SHARD_INDEX={} $build/tests/shardline_tests --gtest_brief=1 --gtest_filter="$1"
 }
 sanitize() {
@@ -34,6 +34,8 @@ gpt() { $build/examples/train_gpt --devices cuda --steps 200 "$@" | grep -E '^(t
 check "kernels against the CPU's" tests '*DeviceKernels*'
 # One rank uses NCCL. More use it too where each has a card, and otherwise share through the host.
 check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:Checkpoint.Version*'
+check "the same between NCCL ranks, over sockets where they share a card" tests \
+  '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*SixteenBits*native_stage2:Faults*native_rank2' nccl
 check "collectives on every card" $build/bin/shardline doctor --devices cuda --ranks "$cards"
 for precision in fp32 bf16 fp16; do
   check "GPT in $precision over NCCL" gpt --ranks "$cards" --precision $precision --overlap full

@@ -2,6 +2,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/mm.h>
+#include <c10/core/CPUAllocator.h>
 #include <malloc.h>
 #include <sys/mman.h>
 
@@ -9,6 +10,7 @@
 
 #include "engine/backend/backends.h"
 #include "engine/backend/cpu_gemm.h"
+#include "engine/backend/gradient_recycler.h"
 #include "kernels/cpu/kernels.h"
 
 namespace shardline {
@@ -23,7 +25,9 @@ class CpuKernels final : public Kernels {
 
   [[nodiscard]] View allocate(DType dtype, std::int64_t count) const override {
     constexpr std::size_t kHugePage = 2 << 20;
-    View view = Kernels::allocate(dtype, count);
+    // What the engine keeps must not take the place of a recycled gradient.
+    const c10::Storage storage({}, count * kernels::size_of(dtype), c10::GetDefaultCPUAllocator(), true);
+    View view{storage, static_cast<std::byte*>(storage.mutable_data()), count, dtype};
     // Every step streams through this memory, and huge pages spare it most misses in the TLB.
     void* start = view.data;
     auto room = static_cast<std::size_t>(view.bytes());
@@ -89,6 +93,9 @@ class CpuBackend final : public Backend {
     return host_group(job, options);
   }
   void trim_memory() override { ::malloc_trim(0); }
+  std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& sizes) override {
+    return recycle_cpu_gradients(sizes);
+  }
 };
 
 bool onednn_says(const char* question) {

@@ -20,6 +20,9 @@ class Backend {
 
   /// Hands memory that wrapping freed back to the system.
   virtual void trim_memory() {}
+  /// Says that gradients of these sizes in bytes come and go in every backward, until the result is
+  /// dropped. A caching allocator needs no such hint.
+  virtual std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& /*sizes*/) { return nullptr; }
   /// Ranges for the vendor's profiler.
   virtual void push_range(const char* /*name*/) {}
   virtual void pop_range() {}

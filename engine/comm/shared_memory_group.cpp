@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::int64_t kLine = 64;
 /// What a rank writes in one round. Larger rounds fall out of the cache before they are read.
-constexpr std::int64_t kLargestRound = 4 << 20;
+constexpr std::int64_t kLargestRound = 1 << 20;
 
 /// The file holds a counter for each rank, then two outboxes for each rank. A round fills one
 /// outbox, meets the others, and reads theirs. Rounds alternate between the two, so a rank that

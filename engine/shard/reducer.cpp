@@ -30,6 +30,11 @@ Reducer::Reducer(const FlatParameters& parameters, GradientStore& store, Communi
     live_.push_back(parameters.trainable(b));
     order_.push_back(plan_.bucket_count() - 1 - b);  // until a backward has been seen
   }
+  std::vector<std::int64_t> sizes;
+  for (const Parameter& parameter : parameters) {
+    sizes.push_back(parameter.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(parameter.dtype)));
+  }
+  expectation_ = comm.job().backend->expect_gradients(sizes);
 }
 
 void Reducer::begin_pass(bool last) {

@@ -49,6 +49,7 @@ class Reducer {
   std::vector<bool> live_;
   std::vector<int> order_;
   std::vector<bool> used_;
+  std::shared_ptr<void> expectation_;  ///< See Backend::expect_gradients.
 
   bool communicating_ = false;
   bool holding_ = false;
