@@ -35,7 +35,7 @@ check "kernels against the CPU's" tests '*DeviceKernels*'
 # One rank uses NCCL. More use it too where each has a card, and otherwise share through the host.
 check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:Checkpoint.Version*'
 check "the same between NCCL ranks, over sockets where they share a card" tests \
-  '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*SixteenBits*native_stage2:Faults*native_rank2' nccl
+  '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*SixteenBitsStay*native*:Faults*native_rank2' nccl
 check "collectives on every card" $build/bin/shardline doctor --devices cuda --ranks "$cards"
 for precision in fp32 bf16 fp16; do
   check "GPT in $precision over NCCL" gpt --ranks "$cards" --precision $precision --overlap full
