@@ -14,8 +14,9 @@ View on_device(const T& value) {
 }
 
 /// The update's reads and writes, with no arithmetic to speak of.
-__attribute__((optimize("O3"))) void stream(float* __restrict w, float* __restrict m, float* __restrict v,
-                                            const float* __restrict g, std::int64_t count) {
+void stream(float* __restrict w, float* __restrict m, float* __restrict v, const float* __restrict g,
+            std::int64_t count) {
+#pragma omp simd
   for (std::int64_t i = 0; i < count; ++i) {
     w[i] *= 1 + 0x1p-23F;
     m[i] = g[i] - m[i];

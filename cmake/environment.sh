@@ -13,13 +13,16 @@ import importlib.metadata as m, importlib.util as u, os, sys
 spec = u.find_spec("torch")
 version = m.version("torch") if spec else "0.0"
 if tuple(map(int, version.split(".")[:2])) >= (2, 11):
-    print(os.path.dirname(os.path.dirname(spec.origin)))
+    print(os.path.realpath(os.path.dirname(os.path.dirname(spec.origin))))
 elif spec:
     print(f"torch {version} is older than 2.11, so a newer one is installed beside it", file=sys.stderr)
 '
 own_packages=$("$python" -c "$describe")
 key=$("$python" -c 'import sys; print(sys.version, sys.base_prefix, sys.argv[1])' "$own_packages" | cksum | cut -d' ' -f1)
 venv=${SHARDLINE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardline}/venv-$key
+# If that Python is one of these environments already, it must not be stacked on itself.
+prefix=$("$python" -c 'import os, sys; print(os.path.realpath(sys.prefix))')
+[ "$(dirname "$prefix")" != "$(realpath -m "$(dirname "$venv")")" ] || venv=$prefix
 
 once() {  # runs a command unless it has succeeded before under the same name
   local stamp
@@ -39,7 +42,9 @@ install_torch() { echo "Installing torch $pinned_torch in $venv (about 3 GB, onc
 once created create
 for group in "$@"; do
   if [ "$group" != torch ]; then
-    once "$(grep -A9 "^$group = " pyproject.toml | sed '/]/q')" pip --group "$group"
+    # Tools are run from this environment's bin/, so a copy in the user's Python does not count.
+    case $group in build | lint) afresh=(--ignore-installed) ;; *) afresh=() ;; esac
+    once "$(grep -A9 "^$group = " pyproject.toml | sed '/]/q')" pip "${afresh[@]}" --group "$group"
   elif [ -z "$own_packages" ]; then
     once "torch $pinned_torch" install_torch
   fi

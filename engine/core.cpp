@@ -207,7 +207,9 @@ StepResult Core::apply(const StepReport& agreed, const Settings& settings) {
   reducer_.reschedule(agreed.trainable, agreed.order);
   const Tally& tally = agreed.tally;
   if (tally.threw) {
-    if (comm_.job().rank == 0) TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
+    if (comm_.job().rank == 0) {
+      TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
+    }
     return optimizer_.skip(NAN);
   }
   if (std::ranges::find(agreed.used, true) == agreed.used.end()) return optimizer_.skip(0);

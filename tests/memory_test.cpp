@@ -163,4 +163,26 @@ TEST(Leaks, ResidentMemoryIsFlatOverFiveThousandSteps) {
   });
 }
 
+TEST(CpuGradients, TakeTurnsInOneBlockUnlessTheUserKeepsThem) {
+  on_ranks(1, On::gloo, [](const World& world) {
+    const auto net = std::make_shared<Net>(6, 0, 400);
+    NetEngine engine = wrap(net, world, {.bucket_bytes = 1 << 20});
+    std::set<const void*> addresses;
+    std::vector<std::pair<Tensor, double>> kept;
+    bool keeps = false;
+    for (const char* name : {"w1", "w2", "w3", "w4", "w5"}) {
+      (*net)[name].register_hook([&](const Tensor& gradient) {
+        addresses.insert(gradient.const_data_ptr());
+        if (keeps) kept.emplace_back(gradient, gradient.sum().item<double>());
+      });
+    }
+    train(engine, 0, 0, 3);
+    EXPECT_EQ(addresses.size(), 1);
+    keeps = true;
+    train(engine, 0, 3, 5);
+    ASSERT_EQ(kept.size(), 10);
+    for (const auto& [gradient, sum] : kept) EXPECT_EQ(gradient.sum().item<double>(), sum);
+  });
+}
+
 }  // namespace

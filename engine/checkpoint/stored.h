@@ -29,12 +29,12 @@ class StoredCheckpoint {
   /// Hands the range to `take` in flat chunks, each with the index of its first element.
   void read(const Range& range, const std::function<void(std::int64_t, const at::Tensor&)>& take);
   /// A whole field, in the tensor's shape.
-  at::Tensor read_whole(const std::string& tensor, Field field);
+  at::Tensor read_whole(const std::string& name, Field field);
   /// A rank's verified states, for each of kRandomKeys.
-  std::vector<at::Tensor> random_states(int file);
+  std::vector<at::Tensor> random_states(int index);
 
  private:
-  const SafetensorsFile& open(int file);
+  const SafetensorsFile& open(int index);
   /// Calls `visit` with each piece that holds any of the range, and where it is.
   void locate(const Range& range,
               c10::function_ref<void(const Piece&, const SafetensorsFile&, const StoredTensor&)> visit);

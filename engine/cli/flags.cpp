@@ -77,7 +77,7 @@ Flags& Flags::add(std::string name, std::string& value, std::string help) {
   return *this;
 }
 
-Flags& Flags::add(std::string name, std::int64_t& value, std::int64_t low, std::int64_t high,
+Flags& Flags::add(const std::string& name, std::int64_t& value, std::int64_t low, std::int64_t high,
                   std::string help) {
   if (value >= low) help += text(" (default {})", value);
   flags_.push_back({name, std::move(help), true, [&value, name, low, high](const std::string& typed) {
@@ -92,7 +92,7 @@ Flags& Flags::add(std::string name, std::int64_t& value, std::int64_t low, std::
   return *this;
 }
 
-Flags& Flags::add(std::string name, double& positive, std::string help) {
+Flags& Flags::add(const std::string& name, double& positive, std::string help) {
   if (positive > 0) help += text(" (default {})", positive);
   flags_.push_back({name, std::move(help), true, [&positive, name](const std::string& typed) {
                       // A comma here is more likely a decimal point than a separator of thousands.
@@ -132,7 +132,7 @@ bool Flags::parse(const std::vector<std::string>& arguments) const {
       std::cout << help();
       return false;
     }
-    if (!argument.starts_with("-")) {
+    if (!argument.starts_with('-')) {
       if (positional == flags_.end()) throw refuse(text("'{}' belongs to no option", argument));
       positional->set(argument);
       positional = std::find_if(positional + 1, flags_.end(), is_positional);
@@ -146,8 +146,8 @@ bool Flags::parse(const std::vector<std::string>& arguments) const {
       flag->set("");
     } else if (equals != std::string::npos) {
       flag->set(argument.substr(equals + 1));
-    } else if (++i < arguments.size() && !arguments[i].starts_with("--")) {
-      flag->set(arguments[i]);
+    } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
+      flag->set(arguments[++i]);
     } else {
       throw refuse(flag->name + " needs a value");
     }

@@ -15,8 +15,9 @@ class Flags {
 
   // The variable's present value is the default. A name without dashes is a required positional.
   Flags& add(std::string name, std::string& value, std::string help);
-  Flags& add(std::string name, std::int64_t& value, std::int64_t low, std::int64_t high, std::string help);
-  Flags& add(std::string name, double& positive, std::string help);
+  Flags& add(const std::string& name, std::int64_t& value, std::int64_t low, std::int64_t high,
+             std::string help);
+  Flags& add(const std::string& name, double& positive, std::string help);
   Flags& add(std::string name, bool& present, std::string help);
 
   /// Returns false after printing the help. Throws std::invalid_argument, in one line.

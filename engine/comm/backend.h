@@ -22,7 +22,9 @@ class Backend {
   virtual void trim_memory() {}
   /// Says that gradients of these sizes in bytes come and go in every backward, until the result is
   /// dropped. A caching allocator needs no such hint.
-  virtual std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& /*sizes*/) { return nullptr; }
+  virtual std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& /*sizes*/) {
+    return nullptr;
+  }
   /// Ranges for the vendor's profiler.
   virtual void push_range(const char* /*name*/) {}
   virtual void pop_range() {}

@@ -257,6 +257,8 @@ void Watchdog::receive(const std::string& message) {
 
 void Watchdog::tick(double elapsed) {
   if (left_) return;
+  hub_silent_for_ += elapsed;
+  since_heartbeat_ += elapsed;
   if (without_hub_) {
     without_hub_->report(rank_, progress());
     if (const auto cause = without_hub_->judge_departures()) set_cause(*cause);
@@ -264,12 +266,12 @@ void Watchdog::tick(double elapsed) {
     Referee referee(1);
     referee.died(0);
     if (const auto cause = referee.judge(hub_gone_for_ += elapsed)) set_cause(*cause);
-  } else if ((hub_silent_for_ += elapsed) > progress_.timeout + 3) {
+  } else if (hub_silent_for_ > progress_.timeout + 3) {
     set_cause(
         text("rank 0 stalled: it has not answered for more than the timeout of {} s.", progress_.timeout));
   }
   // Large jobs report less often, so that the hub keeps up.
-  if ((since_heartbeat_ += elapsed) < std::clamp(size_ / 4000.0, 0.2, 1.0)) return;
+  if (since_heartbeat_ < std::clamp(size_ / 4000.0, 0.2, 1.0)) return;
   since_heartbeat_ = 0;
   send(to_wire(Message::heartbeat, progress(), seconds_now()));
 }

@@ -84,7 +84,7 @@ class Unpacker {
   template <class T>
   void get(T& value) {
     if constexpr (std::is_scalar_v<T>) {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else {
       T::fields(value, *this);
     }

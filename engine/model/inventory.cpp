@@ -72,6 +72,20 @@ std::string describe(std::string_view kind, const Item& item) {
               std::ranges::is_sorted(order) ? "" : " laid out as " + shape_text(order));
 }
 
+std::unordered_map<const void*, std::size_t> index_groups(const std::vector<ParameterGroup>& groups) {
+  std::unordered_map<const void*, std::size_t> group_of;
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    for (const at::Tensor& tensor : groups[g].parameters) {
+      if (group_of.emplace(tensor.unsafeGetTensorImpl(), g).second) continue;
+      throw std::invalid_argument(
+          text("a parameter of shape {} is in the optimizer twice, and would be stepped twice. "
+               "List a tied weight once.",
+               shape_text(tensor.sizes())));
+    }
+  }
+  return group_of;
+}
+
 }  // namespace
 
 bool is_ignored(std::string_view name, const std::vector<std::string>& ignored) {
@@ -88,17 +102,9 @@ bool is_ignored(std::string_view name, const std::vector<std::string>& ignored) 
 Inventory::Inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options, const Job& job)
     : description(describe(options)) {
   const std::vector<ParameterGroup> groups = optimizer.groups();
-  std::unordered_map<const void*, std::size_t> group_of;
+  const auto group_of = index_groups(groups);
   for (std::size_t g = 0; g < groups.size(); ++g) {
     description.push_back(text("{} for group {}", groups[g].hyper.adam ? "Adam" : "SGD", g));
-    for (const at::Tensor& tensor : groups[g].parameters) {
-      if (!group_of.emplace(tensor.unsafeGetTensorImpl(), g).second) {
-        throw std::invalid_argument(
-            text("a parameter of shape {} is in the optimizer twice, and would be stepped "
-                 "twice. List a tied weight once.",
-                 shape_text(tensor.sizes())));
-      }
-    }
   }
 
   const Registry registry = model.registry(true);

@@ -26,7 +26,8 @@ View on_host(const View& view) { return View::of(view.tensor().cpu()); }
 template <class T>
 std::vector<T> download(const View& from) {
   const View host = on_host(from);
-  return {host.get<T>(), host.get<T>() + host.bytes() / sizeof(T)};
+  const std::size_t count = host.bytes() / sizeof(T);
+  return {host.get<T>(), host.get<T>() + count};
 }
 
 }  // namespace

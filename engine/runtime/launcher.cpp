@@ -80,7 +80,7 @@ class Reader {
       return claim("Open MPI", *rank, "OMPI_COMM_WORLD_SIZE", {"OMPI_COMM_WORLD_LOCAL_RANK"},
                    {"OMPI_COMM_WORLD_LOCAL_SIZE"});
     }
-    const auto slurm = slurm_claim();
+    auto slurm = slurm_claim();
     if (const auto rank = number({"PALS_RANKID"}); rank && !slurm) return pals_claim(*rank);
     if (const auto rank = number({"PMI_RANK"})) {
       Claim mpich = claim("MPICH", *rank, "PMI_SIZE", {"MPI_LOCALRANKID", "PMI_LOCAL_RANK"},
@@ -137,7 +137,7 @@ class Reader {
 
 std::optional<Claim> innermost_claim(const Reader& read, bool under_torchrun) {
   const auto rank = read.number({"RANK"});
-  const auto outer = under_torchrun && rank ? std::nullopt : read.cluster_claim();
+  auto outer = under_torchrun && rank ? std::nullopt : read.cluster_claim();
   constexpr std::string_view kFix = "Unset RANK and WORLD_SIZE, or set them for each task";
   if (!rank) {
     const auto size = read.number({"WORLD_SIZE"});

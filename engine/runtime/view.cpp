@@ -74,9 +74,9 @@ std::vector<std::int64_t> memory_order(const at::Tensor& tensor) {
 std::vector<std::int64_t> strides_for(c10::IntArrayRef sizes, c10::IntArrayRef order) {
   std::vector<std::int64_t> strides(sizes.size());
   std::int64_t stride = 1;
-  for (auto d = order.rbegin(); d != order.rend(); ++d) {
-    strides[*d] = stride;
-    stride *= std::max<std::int64_t>(1, sizes[*d]);
+  for (std::size_t i = order.size(); i-- > 0;) {
+    strides[order[i]] = stride;
+    stride *= std::max<std::int64_t>(1, sizes[order[i]]);
   }
   return strides;
 }

@@ -24,7 +24,7 @@ inline std::vector<std::filesystem::path> files_under(const std::filesystem::pat
     throw std::invalid_argument(shardline::text("--data {} is no file or folder", path.string()));
   std::vector<fs::path> files;
   for (fs::recursive_directory_iterator entry(path); entry != fs::end(entry); ++entry) {
-    if (entry->path().filename().string().starts_with(".")) {
+    if (entry->path().filename().string().starts_with('.')) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file()) {
       files.push_back(entry->path());

@@ -93,8 +93,8 @@ void host_waits_for(const Clock& clock) {
 }
 
 Allocation& allocation_at(const char* address) {
-  auto found = state().memory.upper_bound(address);
-  TORCH_CHECK(found != state().memory.begin() && address < (--found)->first + found->second.bytes,
+  const auto found = std::make_reverse_iterator(state().memory.upper_bound(address));
+  TORCH_CHECK(found != state().memory.rend() && address < found->first + found->second.bytes,
               "a kernel was given memory that is not the device's, or has been freed");
   return found->second;
 }

@@ -40,7 +40,7 @@ class Net : public torch::nn::Module {
 Tensor loss_of(const Tensor& output);
 
 using NetEngine = shardline::ShardedEngine<Net>;
-using Optimizer = torch::optim::Optimizer;
+using torch::optim::Optimizer;
 
 /// The large epsilon keeps Adam from hiding a gradient of the wrong scale.
 torch::optim::AdamW adamw(const std::vector<Tensor>& parameters);
