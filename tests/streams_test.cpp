@@ -125,6 +125,25 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
   });
 }
 
+TEST_P(Streams, AProfileWaitsForTheLastGatherBeforeItReadsItsEvents) {
+  run([&](const World& world) {
+    loop.options.overlap = Overlap::full;
+    NetEngine engine = wrap(std::make_shared<Net>(), world, loop.options);
+    EXPECT_EQ(engine.profile([&] { train(engine, world.rank(), 0, 2); }).summary().steps, 2);
+  });
+}
+
+TEST_P(Streams, DroppingTheEngineWaitsForAStreamThatDidNotAllocateItsBuckets) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    train(engine, world.rank(), 0, 1);
+    const c10::StreamGuard on_side(sim::new_stream(world.device()));
+    (*net)["b0"].mutable_grad() = torch::ones({kWidth}, world.device());
+    engine.backward((*net)["b0"].sum(), {.last = false});
+  });
+}
+
 TEST_P(Streams, DroppingTheEngineInMidFlightFreesNothingInUse) {
   run([&](const World& world) {
     NetEngine engine = wrap(std::make_shared<Net>(), world, loop.options);

@@ -89,7 +89,7 @@ std::vector<Span> Timeline::finish() {
   std::vector<Entry> entries = std::move(entries_);
   if (in_whole_steps_ > 0) entries.resize(in_whole_steps_);
   abandon();
-  mark(Lane::comm)->synchronize();
+  // Only an event that is done has a time.
   streams_.drain();
   // With the device idle, this event and the host's clock show the same moment.
   const std::shared_ptr<Event> anchor = mark(Lane::compute);

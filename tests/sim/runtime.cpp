@@ -177,6 +177,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag /*flag*/) const override {
     const std::scoped_lock lock(state().mutex);
     if (*event == nullptr) *event = new Event;
+    ++state().streams[slot_of(s)][slot_of(s)];  // even an idle stream takes a moment to get there
     *static_cast<Event*>(*event) = {state().streams[slot_of(s)], shardline::seconds_now()};
   }
   void block(void* event, const c10::Stream& s) const override {
