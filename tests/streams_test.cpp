@@ -139,8 +139,9 @@ TEST_P(Streams, DroppingTheEngineWaitsForAStreamThatDidNotAllocateItsBuckets) {
     NetEngine engine = wrap(net, world, loop.options);
     train(engine, world.rank(), 0, 1);
     const c10::StreamGuard on_side(sim::new_stream(world.device()));
+    // Autograd's own gradients would arrive on the first stream.
     (*net)["b0"].mutable_grad() = torch::ones({kWidth}, world.device());
-    engine.backward((*net)["b0"].sum(), {.last = false});
+    engine.backward(torch::ones({}, world.device()).requires_grad_(), {.last = false});
   });
 }
 
