@@ -140,7 +140,11 @@ TEST(Leaks, EnginesLeaveNoThreadsDescriptorsOrMemory) {
         return std::array{entries_in("/proc/self/task"), entries_in("/proc/self/fd"), sim::allocated_bytes()};
       };
       const auto first = held();
-      for (int round = 0; round < 5; ++round) EXPECT_EQ(held(), first);
+      for (int round = 0; round < 5; ++round) {
+        // It may hold less: a connection of the rendezvous can close late.
+        const auto now = held();
+        for (std::size_t kind = 0; kind < now.size(); ++kind) EXPECT_LE(now.at(kind), first.at(kind));
+      }
     });
   }
 }
