@@ -86,7 +86,7 @@ void cost_of_audit_and_profiler(benchmark::State& state) {
   for (const std::string name : {"default", "always_audited", "profiled"})
     state.counters[name + "_ratio"] = ms[name] / ms["plain"];
 }
-RACE(cost_of_audit_and_profiler, 61);
+RACE(cost_of_audit_and_profiler, 201);
 
 /// A step with no forward: autograd only hands over gradients that exist already.
 struct Bare {

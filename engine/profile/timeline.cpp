@@ -40,7 +40,7 @@ Timeline::Scope::Scope(Timeline& timeline, SpanKind kind, Unnested /*tag*/) : ti
 void Timeline::Scope::begin(const Span& span) {
   if (!timeline_.recording_) return;
   lane_ = is_communication(span.kind) ? Lane::comm : Lane::compute;
-  end_ = timeline_.streams_.make_event(true);
+  end_ = timeline_.take_event();
   timeline_.add({span, timeline_.mark(lane_), end_});
 }
 
@@ -53,8 +53,20 @@ Timeline::Scope::~Scope() {
   }
 }
 
+std::shared_ptr<Event> Timeline::take_event() {
+  constexpr int kBatch = 2048;
+  const std::scoped_lock lock(mutex_);
+  // Made one at a time, they would settle in the heap's holes, which the CPU's activations reuse.
+  if (spare_.empty()) {
+    for (int i = 0; i < kBatch; ++i) spare_.push_back(streams_.make_event(true));
+  }
+  std::shared_ptr<Event> event = std::move(spare_.back());
+  spare_.pop_back();
+  return event;
+}
+
 std::shared_ptr<Event> Timeline::mark(Lane lane) {
-  std::shared_ptr<Event> event = streams_.make_event(true);
+  std::shared_ptr<Event> event = take_event();
   event->record(lane);
   return event;
 }
@@ -69,6 +81,7 @@ void Timeline::add(Entry entry) {
 
 void Timeline::start() {
   if (open_) throw Error(text("rank {} is profiling already. End that profile first.", job_.rank));
+  entries_.reserve(span_limit(job_.size));
   step_began_ = mark(Lane::compute);
   recording_ = open_ = true;
 }
@@ -81,7 +94,7 @@ void Timeline::end_step() {
 
 void Timeline::abandon() {
   recording_ = open_ = false;
-  entries_ = {};
+  entries_ = std::vector<Entry>();
   in_whole_steps_ = 0;
 }
 

@@ -51,6 +51,7 @@ class Timeline {
     std::shared_ptr<Event> end;
   };
 
+  std::shared_ptr<Event> take_event();
   std::shared_ptr<Event> mark(Lane lane);
   void add(Entry entry);
 
@@ -60,6 +61,7 @@ class Timeline {
   std::atomic<bool> recording_ = false;
   bool open_ = false;
   std::shared_ptr<Event> step_began_;
+  std::vector<std::shared_ptr<Event>> spare_;
   std::vector<Entry> entries_;
   std::size_t in_whole_steps_ = 0;
 };

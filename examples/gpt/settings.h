@@ -10,7 +10,7 @@ struct Settings {
   std::string data = TORCH_HEADERS;
   GptSize size;
   std::int64_t batch = 8;
-  std::int64_t steps = 300;
+  std::int64_t steps = 800;
   double lr = 3e-3;
   std::int64_t ranks = 1;
   std::string checkpoint;
