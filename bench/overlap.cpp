@@ -87,8 +87,9 @@ void overlap_on_a_simulated_link(benchmark::State& state) {
   const double link_ms = backward_ms() * static_cast<double>(state.range(0)) / 100;
   std::map<std::string, Trainer> trainers;
   trainers.emplace("free", trainer_with(0, Overlap::backward));
-  for (const Overlap overlap : {Overlap::none, Overlap::backward, Overlap::full})
+  for (const Overlap overlap : {Overlap::none, Overlap::backward, Overlap::full}) {
     trainers.emplace(name_of(overlap), trainer_with(link_ms, overlap));
+  }
   std::map<std::string, std::vector<Summary>> summaries;
   Rivals rivals;
   for (auto& [name, trainer] : trainers) {

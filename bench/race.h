@@ -28,8 +28,9 @@ class Stack : public torch::nn::Module {
   }
 
   torch::Tensor forward(torch::Tensor x) {
-    for (const auto& weight : weights_)
+    for (const auto& weight : weights_) {
       x = (into_bucket_ ? shardline::linear(x, weight) : torch::linear(x, weight)).tanh();
+    }
     return x.square().mean();
   }
 

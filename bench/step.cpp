@@ -65,8 +65,9 @@ void step_against_all_reduce(benchmark::State& state) {
                          {"stage1", [&] { one.steps(); }},
                          {"stage2", [&] { two.steps(); }},
                          {"stage2_linear", [&] { direct.steps(); }}});
-  for (const std::string name : {"stage1", "stage2", "stage2_linear"})
+  for (const std::string name : {"stage1", "stage2", "stage2_linear"}) {
     state.counters[name + "_ratio"] = ms[name] / ms["unsharded"];
+  }
 }
 RACE(step_against_all_reduce, 21);
 
@@ -83,8 +84,9 @@ void cost_of_audit_and_profiler(benchmark::State& state) {
                       {"always_audited", [&] { audited.steps(2); }},
                       {"profiled", [&] { profiled.steps(2); }}});
   });
-  for (const std::string name : {"default", "always_audited", "profiled"})
+  for (const std::string name : {"default", "always_audited", "profiled"}) {
     state.counters[name + "_ratio"] = ms[name] / ms["plain"];
+  }
 }
 RACE(cost_of_audit_and_profiler, 201);
 
@@ -131,8 +133,9 @@ double loopback_bytes() {
 }
 
 void traffic_over_gloo(benchmark::State& state) {
-  if (!world().device().is_cpu() || !world().job()->one_machine || world().size() == 1)
+  if (!world().device().is_cpu() || !world().job()->one_machine || world().size() == 1) {
     return state.SkipWithError("needs CPU ranks on one host");
+  }
   const char* chosen = std::getenv("SHARDLINE_TRANSPORT");
   const std::string before = chosen != nullptr ? chosen : "auto";
   ::setenv("SHARDLINE_TRANSPORT", "gloo", 1);

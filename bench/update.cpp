@@ -44,9 +44,10 @@ void update(benchmark::State& state, DType dtype) {
     if (dtype != DType::f32) narrow.copy_(w);
   };
   const auto plain = [&] {
-    if (cpu)
+    if (cpu) {
       return stream(w.data_ptr<float>(), m.data_ptr<float>(), v.data_ptr<float>(), g.data_ptr<float>(),
                     count);
+    }
     m.copy_(g);
   };
   auto ms = race(state, {{"ours", [&] { kernels->update(operands); }}, {"aten", aten}, {"plain", plain}});

@@ -220,8 +220,9 @@ StepResult Core::apply(const StepReport& agreed, const Settings& settings) {
   const double divisor = tally.weighted > 0 ? tally.weight / weight_unit_ : comm_.job().size;
   const StepResult result =
       optimizer_.decide({settings, agreed.used, gradients_->gather_norms(), divisor, options_.max_grad_norm});
-  if (loss_scaled_ && tally.weighted > 0)
+  if (loss_scaled_ && tally.weighted > 0) {
     weight_unit_ = std::exp2(std::round(std::log2(tally.weight / tally.weighted / comm_.job().size)));
+  }
 
   // In the order of the next forward. Each bucket is gathered while the next is updated.
   for (const int b : std::views::reverse(reducer_.order())) {
@@ -250,8 +251,7 @@ std::optional<std::string> Core::diagnose(const StepResult& result, const StepRe
   const kernels::Control control = optimizer_.control();
   return text(
       "step() on rank {}: {}, first in {}.\nThe weights are those of the last good step. Look at the data "
-      "and the "
-      "learning rate{}.",
+      "and the learning rate{}.",
       comm_.job().rank,
       loss_scaled_ && control.loss_scale <= kernels::kSmallestLossScale
           ? text("the loss scale has collapsed to {}, and gradients are still not finite", control.loss_scale)
@@ -332,8 +332,9 @@ Profile Core::finish_profile() {
   for (const auto& spans : job.watchdog->share(profile_key_, to_wire(comm_.timeline().finish()), kPatience)) {
     recording->ranks.push_back(spans ? from_wire<std::vector<Span>>(*spans) : std::vector<Span>());
   }
-  for (int b = 0; b < plan_.bucket_count(); ++b)
+  for (int b = 0; b < plan_.bucket_count(); ++b) {
     recording->buckets.push_back({parameters_.names_in(b), plan_.bucket(b).bytes()});
+  }
   recording->options = options_;
   recording->options.bucket_bytes = plan_.bucket_bytes();
   recording->memory = memory();

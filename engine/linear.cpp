@@ -80,8 +80,9 @@ std::shared_ptr<torch::nn::Module> LinearImpl::clone(const std::optional<c10::De
   auto copy = std::make_shared<LinearImpl>(options);
   copy->weight.set_data(
       weight.detach().to(device.value_or(weight.device()), weight.scalar_type(), false, true));
-  if (bias.defined())
+  if (bias.defined()) {
     copy->bias.set_data(bias.detach().to(copy->weight.device(), bias.scalar_type(), false, true));
+  }
   return copy;
 }
 

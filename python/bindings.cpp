@@ -23,8 +23,9 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 /// The launcher's variables still give the local rank and rank 0's address, if they describe this job.
 Launch launch_of_group(int rank, int size) {
   try {
-    if (Launch launch = read_launch(process_variable); launch.rank == rank && launch.size == size)
+    if (Launch launch = read_launch(process_variable); launch.rank == rank && launch.size == size) {
       return launch;
+    }
   } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): the group has met without them
   }
   Launch launch;

@@ -40,10 +40,12 @@ class PythonModel final : public ModelSource {
     if (with_names) {
       using Named = Rows<std::string, at::Tensor, bool>;
       const auto [parameters, buffers] = adapter_.call<std::pair<Named, Named>>("named_tensors");
-      for (const auto& [name, tensor, persistent] : parameters)
+      for (const auto& [name, tensor, persistent] : parameters) {
         registry.parameters.push_back({name, tensor, persistent});
-      for (const auto& [name, tensor, persistent] : buffers)
+      }
+      for (const auto& [name, tensor, persistent] : buffers) {
         registry.buffers.push_back({name, tensor, persistent});
+      }
     } else {
       using Tensors = std::vector<at::Tensor>;
       const auto [parameters, buffers] = adapter_.call<std::pair<Tensors, Tensors>>("tensors");

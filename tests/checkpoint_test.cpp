@@ -128,8 +128,9 @@ TEST_P(Resume, ExportHoldsEveryNameAndLoadsIntoAPlainModel) {
     train(engine, world.rank(), 0, 2);
     engine.export_weights(scratch / "new" / "model.safetensors");
     engine.save(scratch / "saved");
-    if (world.rank() == 0)
+    if (world.rank() == 0) {
       shardline::write_weights(shardline::weights_in(scratch / "saved"), scratch / "offline.safetensors");
+    }
     world.barrier();
     EXPECT_TRUE(read_file(scratch / "offline.safetensors") ==
                 read_file(scratch / "new" / "model.safetensors"));

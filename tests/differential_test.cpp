@@ -55,8 +55,9 @@ std::shared_ptr<Net> random_model(int seed) {
 std::unique_ptr<Optimizer> random_optimizer(int seed, Net& net) {
   std::vector<Tensor> unique;
   for (const Tensor& parameter : net.parameters()) {
-    if (std::ranges::none_of(unique, [&](const Tensor& seen) { return seen.is_same(parameter); }))
+    if (std::ranges::none_of(unique, [&](const Tensor& seen) { return seen.is_same(parameter); })) {
       unique.push_back(parameter);
+    }
   }
   Dice dice{seed, 2};
   if (dice.one_in(2)) return std::make_unique<torch::optim::AdamW>(adamw(unique));
@@ -81,8 +82,9 @@ Loop random_loop(int seed) {
   loop.after_step = [seed](Net& net, Optimizer&, int step) {
     Dice toggles{seed, 6, step};
     for (const auto& item : net.named_parameters()) {
-      if (item.key() != "gain" && toggles.one_in(8))
+      if (item.key() != "gain" && toggles.one_in(8)) {
         item.value().requires_grad_(!item.value().requires_grad());
+      }
     }
   };
   return loop;

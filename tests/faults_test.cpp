@@ -108,8 +108,9 @@ TEST(Disagreement, InBackwardCallsIsNamedInBothStages) {
       NetEngine engine = wrap(std::make_shared<Net>(), world, {.stage = stage});
       expect_error<RankError>(
           [&] {
-            for (int micro = 0; micro <= world.rank(); ++micro)
+            for (int micro = 0; micro <= world.rank(); ++micro) {
               engine.backward(engine.forward(batch({})), {.last = false});
+            }
             engine.step();
           },
           {"rank 1", "backward"});

@@ -68,8 +68,9 @@ void fuzz(const fs::path& file, const fs::path& source,
     for (int i = 0; i < cases(); ++i) {
       write_file(file, mutate(random));
       try {
-        for (const auto& [name, weight] : weights_in(source))
+        for (const auto& [name, weight] : weights_in(source)) {
           EXPECT_EQ(weight.read().sizes(), c10::IntArrayRef(weight.shape));
+        }
         if (file != source) StoredCheckpoint(source).verify_all();
       } catch (const FileError&) {
         ++refused;

@@ -58,8 +58,9 @@ TEST(FoundingCase, AnyDeviceListWorksAndAWrongOneListsWhatExists) {
       const World world = join_on(On::sim);
       EXPECT_EQ(world.device(), sim::device(indices.at(rank)));
       Loop().expect_matches_one_process(world);
-      for (int other = 0; other < sim::kDevices; ++other)
+      for (int other = 0; other < sim::kDevices; ++other) {
         EXPECT_EQ(sim::launches(sim::device(other)) > 0, other == indices.at(rank));
+      }
     });
   }
   in_processes(2, [](int) {
@@ -70,8 +71,9 @@ TEST(FoundingCase, AnyDeviceListWorksAndAWrongOneListsWhatExists) {
 TEST(FoundingCase, PlainDeviceIsTheRanksOwnUnderPbsAndAMisplacedModelIsMoved) {
   in_processes(2, [](int rank) {
     for (const char* name : {"RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}) ::unsetenv(name);
-    for (const char* name : {"PALS_RANKID", "PALS_LOCAL_RANKID"})
+    for (const char* name : {"PALS_RANKID", "PALS_LOCAL_RANKID"}) {
       ::setenv(name, std::to_string(rank).c_str(), 1);
+    }
     const World world = join_on(On::sim);
     EXPECT_EQ(torch::ones({1}, sim::kType).device(), sim::device(rank));
     const auto net = std::make_shared<Net>();
@@ -121,8 +123,9 @@ TEST(FoundingCase, DataIsFetchedOnceAndSharedOutDisjointly) {
     ASSERT_EQ(drawn.size(), 66);
     EXPECT_FALSE(std::is_permutation(drawn.begin(), drawn.begin() + 33, drawn.begin() + 33));
     std::set<std::size_t> first_epoch;
-    for (const auto& share : world.job()->watchdog->exchange("test", drawn, 60))
+    for (const auto& share : world.job()->watchdog->exchange("test", drawn, 60)) {
       first_epoch.insert(share.begin(), share.begin() + 33);
+    }
     EXPECT_EQ(first_epoch.size(), 99);
     EXPECT_EQ(epochs_of({100, world, {.consumed = 24}}, 2), std::vector(drawn.begin() + 8, drawn.end()));
   });

@@ -53,8 +53,9 @@ TEST(Plan, GivesEveryElementExactlyOneOwnerAndEveryParameterOneRunOfMemory) {
         ASSERT_EQ(bucket.dtype, tensors[p].dtype);
         ASSERT_EQ(bucket.block, plan.bucket(first.bucket).block);
         ASSERT_EQ(bucket.offset + plan.slice(at).offset, plan.slice(first).offset + plan.slice(at).begin);
-        for (const Slice& neighbour : bucket.slices)
+        for (const Slice& neighbour : bucket.slices) {
           ASSERT_EQ(tensors[neighbour.parameter].frozen, tensors[p].frozen);
+        }
       }
     }
   }

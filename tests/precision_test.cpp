@@ -65,8 +65,9 @@ TEST_P(MixedPrecision, BuffersAndNormalisationWithStatisticsKeepTheirDtype) {
     NetEngine engine = wrap(net, world, loop.options);
     train(engine, world.rank(), 0, 2);
     EXPECT_EQ((*net)["w0"].scalar_type(), torch::kBFloat16);
-    for (const char* name : {"angles", "norm.weight", "norm.running_var"})
+    for (const char* name : {"angles", "norm.weight", "norm.running_var"}) {
       EXPECT_EQ((*net)[name].scalar_type(), torch::kFloat) << name;
+    }
     const auto means = world.job()->watchdog->exchange("test", norm->running_mean.sum().item<double>(), 60);
     EXPECT_NE(means[0], 0);
     EXPECT_EQ(means[0], means[1]);

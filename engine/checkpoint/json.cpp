@@ -7,8 +7,9 @@
 namespace shardline {
 
 json parse_json(std::string_view source) {
-  if (std::ssize(source) > kLargestJson)
+  if (std::ssize(source) > kLargestJson) {
     throw Malformed(text("it is over the limit of {} MiB", kLargestJson >> 20));
+  }
   int depth = 0;
   bool quoted = false;
   for (std::size_t i = 0; i < source.size(); ++i) {
@@ -45,12 +46,14 @@ const json& object_of(const json& value) {
 }
 
 std::vector<std::int64_t> shape_from(const json& value) {
-  if (array_of(value).size() > kMostDimensions)
+  if (array_of(value).size() > kMostDimensions) {
     throw Malformed(text("a shape has over {} dimensions", kMostDimensions));
+  }
   std::vector<std::int64_t> shape;
   std::int64_t room = kMostElements;
-  for (const json& size : value)
+  for (const json& size : value) {
     room /= std::max<std::int64_t>(1, shape.emplace_back(integer_in(size, 0, room)));
+  }
   return shape;
 }
 

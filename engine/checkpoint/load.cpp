@@ -43,8 +43,9 @@ class Loader {
       if (file == job.rank) random_ = std::move(states);
     }
     if (random_.empty()) return;
-    if (manifest_.device != c10::DeviceTypeName(job.device.type(), true))
+    if (manifest_.device != c10::DeviceTypeName(job.device.type(), true)) {
       random_[1] = random_[1].narrow(0, 0, 0);
+    }
     try_random_states();
   }
 
@@ -57,8 +58,9 @@ class Loader {
       if (!entry.parameter) continue;
       steps[*entry.parameter] = saved(entry).steps;
       for (const SliceIndex at : state_.parameters.plan().slices_of(*entry.parameter)) {
-        if (saved(entry).steps > 0 || entry.tensor.requires_grad())
+        if (saved(entry).steps > 0 || entry.tensor.requires_grad()) {
           state_.optimizer.activate(at.bucket, moments);
+        }
       }
     }
     for (const Entry& entry : entries_) apply(entry);
@@ -128,10 +130,11 @@ class Loader {
 
   /// This rank needs its own slices of a sharded parameter, and all of any other tensor.
   void visit_needs(const Entry& entry, c10::function_ref<void(Field, const OwnedSlice&)> visit) const {
-    if (!entry.parameter)
+    if (!entry.parameter) {
       return visit(
           Field::weight,
           {{.parameter = -1, .begin = 0, .count = entry.tensor.numel(), .offset = 0, .padded = 0}, -1});
+    }
     for (const Field field : {Field::weight, Field::first, Field::second}) {
       if (!saved(entry).has(field) || (field != Field::weight && saved(entry).steps == 0)) continue;
       for (const OwnedSlice& slice : state_.parameters[*entry.parameter].owned) visit(field, slice);
@@ -146,14 +149,17 @@ class Loader {
     std::optional<std::pair<Field, at::Tensor>> whole;
     visit_needs(entry, [&](Field field, const OwnedSlice& slice) {
       const auto put = [&](std::int64_t at, const at::Tensor& values) {
-        if (entry.parameter)
+        if (entry.parameter) {
           return state_.optimizer.write(slice.bucket, field, slice.offset + at - slice.begin, values);
+        }
         flattened(entry.tensor, entry.description.order).narrow(0, at, values.numel()).copy_(values);
       };
-      if (!reordered(entry))
+      if (!reordered(entry)) {
         return stored_.read({entry.name, field, slice.begin, slice.begin + slice.count}, put);
-      if (!whole || whole->first != field)
+      }
+      if (!whole || whole->first != field) {
         whole = {field, flattened(stored_.read_whole(entry.name, field), entry.description.order)};
+      }
       put(slice.begin, whole->second.narrow(0, slice.begin, slice.count));
     });
   }

@@ -54,8 +54,9 @@ SavedTensor tensor_from(const json& entry, std::int64_t files, std::int64_t grou
   for (const json& d : array_of(entry.at("order"))) tensor.order.push_back(integer_in(d, 0, kMostDimensions));
   std::vector<std::int64_t> dimensions(tensor.shape.size());
   std::iota(dimensions.begin(), dimensions.end(), 0);
-  if (!std::ranges::is_permutation(tensor.order, dimensions))
+  if (!std::ranges::is_permutation(tensor.order, dimensions)) {
     throw Malformed("its order does not fit its shape");
+  }
 
   const std::int64_t count = element_count(tensor.shape);
   for (int f = 0; f < std::ssize(kFieldNames); ++f) {
@@ -81,8 +82,9 @@ void check_envelope(const json& root, std::string_view source) {
         text("has format version {}, which is newer than this shardline reads ({}). Upgrade shardline.",
              version, kFormatVersion));
   }
-  if (crc32c(source.substr(source.find('\n') + 1)) != checksum_from(root.at("checksum")))
+  if (crc32c(source.substr(source.find('\n') + 1)) != checksum_from(root.at("checksum"))) {
     throw Malformed("its checksum does not match");
+  }
 }
 
 }  // namespace
@@ -123,8 +125,9 @@ std::string Manifest::serialize() const {
   }
   add("files", list);
   std::vector<std::string> entries;
-  for (const auto& [name, tensor] : tensors)
+  for (const auto& [name, tensor] : tensors) {
     entries.push_back(json(name).dump() + ": " + to_json(tensor).dump());
+  }
   const std::string body = joined(lines, ",\n") + ",\n\"tensors\": {\n" + joined(entries, ",\n") + "\n}}\n";
   return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName, kFormatVersion,
               crc32c(body), body);
@@ -152,8 +155,9 @@ Manifest Manifest::parse(std::string_view source) {
     parse_json(m.extra);
     for (const json& file : array_of(root.at("files"))) {
       m.files.push_back({integer_in(file.at("bytes"), 0, INT64_MAX), checksum_from(file.at("header")), {}});
-      for (std::size_t k = 0; k < kRandomKeys.size(); ++k)
+      for (std::size_t k = 0; k < kRandomKeys.size(); ++k) {
         m.files.back().random_checksums.push_back(checksum_from(file.at("random").at(k)));
+      }
     }
     std::set<std::string> names;
     for (const auto& [name, entry] : object_of(root.at("tensors")).items()) {
@@ -176,8 +180,9 @@ Manifest Manifest::read(const std::filesystem::path& checkpoint) {
     throw FileError(checkpoint, text("holds no checkpoint: it has no {}.", kManifestName));
   }
   const File file = File::open(path, false);
-  if (file.size() > kLargestJson)
+  if (file.size() > kLargestJson) {
     throw FileError(path, text("is over the limit of {} MiB.", kLargestJson >> 20));
+  }
   try {
     return parse(file.read(0, file.size()));
   } catch (const NewerFormat& error) {

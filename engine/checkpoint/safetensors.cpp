@@ -69,8 +69,9 @@ std::uint32_t write_safetensors(File& file, std::vector<OutgoingTensor>& tensors
   }
   std::string head = header.dump();
   head.resize((head.size() + 7) / 8 * 8, ' ');
-  if (std::ssize(head) > kLargestJson)
+  if (std::ssize(head) > kLargestJson) {
     throw FileError(file.path(), "would have a header over the limit. Use larger buckets.");
+  }
   file.append(to_wire(head));
 
   for (OutgoingTensor* tensor : order) {
@@ -110,8 +111,9 @@ std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view he
     for (const auto& [begin, end] : ranges) {
       if (begin != std::exchange(filled, end)) throw Malformed("its tensors overlap or leave a gap");
     }
-    if (filled != data_bytes)
+    if (filled != data_bytes) {
       throw Malformed(text("it holds {} bytes of tensors, and its header lists {}", data_bytes, filled));
+    }
     return tensors;
   });
 }
@@ -125,8 +127,9 @@ SafetensorsFile::SafetensorsFile(File file, std::optional<std::uint32_t> header_
           text("its header is longer than the file, or than the limit of {} MiB", kLargestJson >> 20));
     }
     const std::string header = file_.read(kLengthBytes, length);
-    if (header_checksum && crc32c(header) != *header_checksum)
+    if (header_checksum && crc32c(header) != *header_checksum) {
       throw Malformed("its header's checksum does not match");
+    }
     data_start_ = kLengthBytes + length;
     tensors_ = parse_safetensors_header(header, file_.size() - data_start_);
   } catch (const Malformed& error) {

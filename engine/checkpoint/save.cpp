@@ -55,8 +55,9 @@ void remove_data(const fs::path& checkpoint, const std::function<bool(const std:
 void remove_leftovers(const fs::path& checkpoint) {
   std::string in_use;
   try {
-    if (fs::exists(fs::symlink_status(checkpoint / kManifestName)))
+    if (fs::exists(fs::symlink_status(checkpoint / kManifestName))) {
       in_use = Manifest::read(checkpoint).folder;
+    }
   } catch (const std::runtime_error&) {
     return;
   }

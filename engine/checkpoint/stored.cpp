@@ -106,8 +106,9 @@ std::vector<at::Tensor> StoredCheckpoint::random_states(int index) {
   std::vector<at::Tensor> states;
   for (std::size_t k = 0; k < kRandomKeys.size(); ++k) {
     const StoredTensor& stored = find(file, kRandomKeys[k], c10::kByte);
-    if (stored.shape.front() > kLargestJson)
+    if (stored.shape.front() > kLargestJson) {
       throw FileError(file.path(), "is damaged: its random state is over the limit.");
+    }
     check(file, stored, manifest_.files[index].random_checksums[k], kRandomKeys[k]);
     states.push_back(file.read(stored, 0, stored.shape.front()));
   }

@@ -84,8 +84,9 @@ int export_command(const Arguments& arguments) {
   }
   Weights weights = weights_in(folder);
   for (const auto& [key, tensor] : manifest.tensors) {
-    for (const std::string& name : tensor.names)
+    for (const std::string& name : tensor.names) {
       weights.at(name).dtype = fp32 ? tensor.stored_dtype : tensor.dtype;
+    }
   }
   write_weights(weights, file);
   std::cout << text("Wrote {} tensors to {}.\n", weights.size(), printable(file));

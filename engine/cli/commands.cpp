@@ -32,15 +32,17 @@ int run_command(const Arguments& arguments) {
   }
   if (name.empty() || name == "--help" || name == "-h") {
     std::vector<std::vector<std::string>> rows;
-    for (const Command& command : kCommands)
+    for (const Command& command : kCommands) {
       rows.push_back({text("  {}", command.name), std::string(command.purpose)});
+    }
     std::cout << "usage: shardline COMMAND [--help]\n\n" << table_text(rows);
     return name.empty() ? 2 : 0;
   }
   try {
     const auto* const command = std::ranges::find(kCommands, name, &Command::name);
-    if (command == kCommands.end())
+    if (command == kCommands.end()) {
       throw std::invalid_argument(text("there is no command '{}'; see shardline --help", printable(name)));
+    }
     return command->run({arguments.begin() + 1, arguments.end()});
   } catch (const std::invalid_argument& error) {
     std::cerr << "shardline: " << error.what() << "\n";

@@ -69,8 +69,9 @@ class Checkup {
       comm_.streams().drain();
       best = std::min(best, std::ranges::max(comm_.exchange(seconds_now() - start)));
       comm_.together([&] {
-        if (!result.tensor().equal(expected))
+        if (!result.tensor().equal(expected)) {
           throw Error(text("{} gave rank {} wrong values.", name, job_.rank));
+        }
       });
     }
     const double sent = static_cast<double>(whole_.bytes()) * (job_.size - 1) / job_.size;

@@ -37,8 +37,9 @@ std::optional<double> quantity(const std::string& typed, const Units& units) {
   std::string unit = split_at(stop, '\0').front();
   std::ranges::transform(unit, unit.begin(),
                          [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  if (error != std::errc() || !std::isfinite(value) || (!unit.empty() && !units.contains(unit)))
+  if (error != std::errc() || !std::isfinite(value) || (!unit.empty() && !units.contains(unit))) {
     return std::nullopt;
+  }
   return unit.empty() ? value : value * units.at(unit);
 }
 
@@ -97,9 +98,10 @@ Flags& Flags::add(const std::string& name, double& positive, std::string help) {
   flags_.push_back({name, std::move(help), true, [&positive, name](const std::string& typed) {
                       // A comma here is more likely a decimal point than a separator of thousands.
                       positive = typed.find(',') == std::string::npos ? quantity(typed, {}).value_or(0) : 0;
-                      if (positive <= 0)
+                      if (positive <= 0) {
                         throw std::invalid_argument(
                             text("{} needs a positive number such as 0.5, not '{}'", name, printable(typed)));
+                      }
                     }});
   return *this;
 }

@@ -103,8 +103,9 @@ int plan_command(const Arguments& arguments) {
       .add("--memory", memory, "memory of one device, such as 80GB: prints the largest model that fits")
       .add("--bucket-bytes", bucket, "bucket size, such as 64MB; by default it follows the model");
   if (!flags.parse(arguments)) return 0;
-  if (params.empty() && memory.empty())
+  if (params.empty() && memory.empty()) {
     throw std::invalid_argument("give --params or --memory; see shardline plan --help");
+  }
   const EstimateOptions options{.ranks = static_cast<int>(ranks),
                                 .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket)};
   const std::int64_t capacity = memory.empty() ? 0 : parse_bytes("--memory", memory);

@@ -51,8 +51,9 @@ void Audit::inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
   Operand on_cpu;
   std::optional<c10::Device> destination;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i].isDevice() && is_other_accelerator(arguments[i].toDevice()))
+    if (arguments[i].isDevice() && is_other_accelerator(arguments[i].toDevice())) {
       destination = arguments[i].toDevice();
+    }
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       if (tensor.key_set().has(c10::DispatchKey::Python)) {
         traced = true;  // a compiler's stand-in, whose device says nothing

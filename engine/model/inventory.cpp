@@ -53,8 +53,9 @@ void require_no_aliases(const Inventory& inventory) {
   for (auto at = starts.begin(); !clash && at != starts.end() && std::next(at) != starts.end(); ++at) {
     const auto& [item, sharded] = at->second;
     const auto& [next_start, next] = *std::next(at);
-    if ((sharded || next.second) && at->first + item->tensor.nbytes() > next_start)
+    if ((sharded || next.second) && at->first + item->tensor.nbytes() > next_start) {
       clash = {item, next.first};
+    }
   }
   if (clash) {
     throw std::invalid_argument(

@@ -52,8 +52,9 @@ class StockSource final : public OptimizerSource {
 
   std::vector<ParameterGroup> groups() override {
     std::vector<ParameterGroup> groups;
-    for (auto& group : optimizer_.param_groups())
+    for (auto& group : optimizer_.param_groups()) {
       groups.push_back({hyper_of(options_of(group)), group.params()});
+    }
     return groups;
   }
 
@@ -96,8 +97,9 @@ class StockSource final : public OptimizerSource {
       Options copy = present;
       Options& o = dry_run ? copy : present;
       const json& saved = all[g];
-      if (saved.value("maximize", false))
+      if (saved.value("maximize", false)) {
         throw std::invalid_argument("LibTorch's optimizers have no maximize.");
+      }
       o.lr(saved.at("lr").get<double>()).weight_decay(saved.at("weight_decay").get<double>());
       if constexpr (kSgd) {
         o.momentum(saved.at("momentum").get<double>()).dampening(saved.at("dampening").get<double>());

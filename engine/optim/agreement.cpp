@@ -28,8 +28,8 @@ void require_alike(const StepReport& first, const StepReport& other, int other_r
   } else if (other.settings != first.settings) {
     problem = text(
         "the optimizer's settings or state on rank {} (lr {}) differ from rank 0's (lr {}).\nEach rank "
-        "updates "
-        "a part of the same weights, so step schedulers alike on all, with metrics averaged over ranks.",
+        "updates a part of the same weights, so step schedulers alike on all, with metrics averaged over "
+        "ranks.",
         other_rank, other.lr, first.lr);
   }
   if (!problem.empty()) throw RankError(text("RankError on rank {}: {}", rank, problem));

@@ -73,8 +73,9 @@ void ShardOptimizer::activate(int bucket, int moments) {
   const Plan& plan = parameters_.plan();
   const DType dtype = plan.bucket(bucket).dtype;
   for (int m = 0; m < moments; ++m) {
-    if (!state.moments.at(m).defined())
+    if (!state.moments.at(m).defined()) {
       state.moments.at(m) = comm_.kernels().zeros(kernels::wide_of(dtype), plan.shard_size(bucket));
+    }
   }
   if (state.segments.defined()) return;
   // Zeros make the master equal to the working copy, in both formats.
@@ -83,8 +84,9 @@ void ShardOptimizer::activate(int bucket, int moments) {
         comm_.kernels().zeros(dtype == DType::bf16 ? DType::bf16 : DType::f32, plan.shard_size(bucket));
   }
   std::vector<kernels::Segment> segments;
-  for (const Slice& slice : plan.owned(bucket, comm_.job().rank))
+  for (const Slice& slice : plan.owned(bucket, comm_.job().rank)) {
     segments.push_back({slice.offset + slice.padded, slice.parameter});
+  }
   state.segments = comm_.kernels().allocate(DType::byte, bytes_of(segments));
   upload(state.segments, segments);
 }
@@ -158,8 +160,9 @@ at::Tensor ShardOptimizer::loss_scale() const {
 
 at::Tensor ShardOptimizer::read(int bucket, Field field, std::int64_t offset, std::int64_t count) const {
   const State& state = states_[bucket];
-  if (field != Field::weight)
+  if (field != Field::weight) {
     return state.moments.at(static_cast<int>(field) - 1).part(offset, count).tensor().cpu();
+  }
   const View weights = on_host(parameters_.shard(bucket).part(offset, count));
   if (!state.extra.defined()) return weights.tensor().to(scalar_type(kernels::wide_of(weights.dtype)));
   const View master = View::allocate(c10::kCPU, DType::f32, count);
@@ -213,8 +216,9 @@ void ShardOptimizer::count(Memory& memory) const {
         state.extra.held_bytes() + state.moments[0].held_bytes() + state.moments[1].held_bytes();
     memory.scratch += state.segments.held_bytes();
   }
-  for (const View* view : {&control_, &steps_, &coefficients_, &settings_})
+  for (const View* view : {&control_, &steps_, &coefficients_, &settings_}) {
     memory.scratch += view->held_bytes();
+  }
 }
 
 }  // namespace shardline

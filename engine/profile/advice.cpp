@@ -37,8 +37,9 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   double gather_ms = 0;
   for (const Span& span : recording.ranks[recording.rank]) {
     if (span.kind == SpanKind::reduce_scatter) reduces += 1 / static_cast<double>(s.steps);
-    if (span.kind == SpanKind::all_gather)
+    if (span.kind == SpanKind::all_gather) {
       gather_ms += (span.end - span.begin) / static_cast<double>(s.steps);
+    }
   }
   const auto buckets = static_cast<double>(s.buckets.size());
   const std::size_t before = advice.size();

@@ -149,8 +149,7 @@ std::string page_html(const Recording& recording) {
   std::string html(kHead);
   html += text(
       "<h1>shardline profile</h1><p>Rank {} of {} on {}, over {}. Stage {}, {}, overlap {}. Means of {} "
-      "steps; "
-      "rank {} is the slowest.</p>\n",
+      "steps; rank {} is the slowest.</p>\n",
       recording.rank, recording.ranks.size(), escaped(recording.device), escaped(recording.transport),
       options.stage, name_of(options.precision), name_of(options.overlap), summary.steps,
       summary.slowest_rank);

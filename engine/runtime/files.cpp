@@ -40,8 +40,9 @@ File File::open(const fs::path& path, bool follow_link) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follow_link ? 0 : O_NOFOLLOW)));
   if (!fd && errno == ENOENT) throw FileError(path, "is missing.");
-  if (!fd && errno == ELOOP)
+  if (!fd && errno == ELOOP) {
     throw FileError(path, "is a symbolic link, which may lead out of the folder. Copy the file itself.");
+  }
   struct stat status{};
   if (!fd || ::fstat(fd.get(), &status) != 0) throw FileError::from_errno(path, "opened");
   if (!S_ISREG(status.st_mode)) throw FileError(path, "is not a regular file.");

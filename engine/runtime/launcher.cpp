@@ -94,9 +94,10 @@ class Reader {
                             std::initializer_list<const char*> local_rank,
                             std::initializer_list<const char*> local_size) const {
     const auto size = number({size_name});
-    if (!size)
+    if (!size) {
       throw std::invalid_argument(
           text("{} is set, but {} is not. Set both or neither", rank.quote, size_name));
+    }
     return {launcher, rank, *size, number(local_rank), number(local_size)};
   }
 
@@ -249,8 +250,9 @@ Launch read_launch(const Environment& environment) {
   launch.sources = claim->rank.quote + ", " + claim->size.quote;
   if (claim->local_rank) {
     const Number& limit = claim->local_size.value_or(claim->size);
-    if (claim->local_rank->value >= std::min(limit.value, kMostRanks))
+    if (claim->local_rank->value >= std::min(limit.value, kMostRanks)) {
       contradiction(*claim->local_rank, limit, kFix);
+    }
     launch.local_rank = static_cast<int>(claim->local_rank->value);
     launch.sources += ", " + claim->local_rank->quote;
   }

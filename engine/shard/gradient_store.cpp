@@ -90,8 +90,9 @@ void GradientStore::discard(int parameter) {
     if (is_open(at.bucket)) comm_.kernels().zero(claim(at).view);
     if (!is_summed(at.bucket)) continue;
     for (const Slice& slice : plan_.owned(at.bucket, comm_.job().rank)) {
-      if (slice.parameter == parameter)
+      if (slice.parameter == parameter) {
         comm_.kernels().zero(shard(at.bucket).part(slice.offset, slice.padded));
+      }
     }
     comm_.kernels().accumulate({shard(at.bucket), true, partials(at.bucket)}, {});
   }

@@ -42,8 +42,9 @@ void Placeholder::show() {
 Placeholder::Fate Placeholder::take_back() {
   if (!std::exchange(shown_, false)) return Fate::untouched;
   at::Tensor& gradient = parameter_.mutable_grad();
-  if (!gradient.defined() || !gradient.has_storage() || !gradient.storage().is_alias_of(storage_))
+  if (!gradient.defined() || !gradient.has_storage() || !gradient.storage().is_alias_of(storage_)) {
     return Fate::dropped;
+  }
   gradient.reset();
   return trap_->zeroed ? Fate::zeroed : Fate::untouched;
 }

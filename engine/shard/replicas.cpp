@@ -74,8 +74,9 @@ Replicas::Changes Replicas::changes(const Registry& registry) {
   for (Buffer& buffer : buffers_) {
     // Both lists are in the model's order, so the search usually ends where it starts.
     auto now = std::ranges::find(cursor, registry.buffers.end(), buffer.name, &NamedTensor::name);
-    if (now == registry.buffers.end())
+    if (now == registry.buffers.end()) {
       now = std::ranges::find(registry.buffers, buffer.name, &NamedTensor::name);
+    }
     const bool fits = now != registry.buffers.end() && is_plain(now->tensor) &&
                       now->tensor.scalar_type() == buffer.dtype && now->tensor.sizes() == buffer.sizes &&
                       now->tensor.strides() == buffer.strides;

@@ -17,11 +17,13 @@ constexpr std::int64_t kHeldOutEvery = 20;
 /// Files in the order of their names, so that all ranks read the same text.
 inline std::vector<std::filesystem::path> files_under(const std::filesystem::path& path) {
   namespace fs = std::filesystem;
-  if (!fs::exists(path))
+  if (!fs::exists(path)) {
     throw std::invalid_argument(shardline::text("--data {} does not exist", path.string()));
+  }
   if (fs::is_regular_file(path)) return {path};
-  if (!fs::is_directory(path))
+  if (!fs::is_directory(path)) {
     throw std::invalid_argument(shardline::text("--data {} is no file or folder", path.string()));
+  }
   std::vector<fs::path> files;
   for (fs::recursive_directory_iterator entry(path); entry != fs::end(entry); ++entry) {
     if (entry->path().filename().string().starts_with('.')) {

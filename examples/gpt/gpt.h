@@ -55,8 +55,9 @@ class Gpt : public torch::nn::Module {
         blocks_(register_module("blocks", torch::nn::ModuleList())),
         norm_(register_module("norm", torch::nn::LayerNorm(std::vector{size.width}))),
         head_(register_module("head", shardline::Linear(size.width, kVocabulary))) {
-    for (std::int64_t layer = 0; layer < size.layers; ++layer)
+    for (std::int64_t layer = 0; layer < size.layers; ++layer) {
       blocks_->push_back(std::make_shared<Block>(size));
+    }
     for (const auto& table : {tokens_, positions_}) table->weight.detach().mul_(0.1);
   }
 

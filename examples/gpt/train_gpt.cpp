@@ -31,8 +31,9 @@ double held_out_loss(Engine& engine, const Corpus& corpus, std::int64_t batch) {
   const torch::NoGradGuard no_grad;
   const auto windows = corpus.held_out(kHeldOutWindows);
   double total = 0;
-  for (const auto& part : windows.split(batch))
+  for (const auto& part : windows.split(batch)) {
     total += engine.forward(part).item<double>() * static_cast<double>(part.size(0));
+  }
   return total / static_cast<double>(windows.size(0));
 }
 
@@ -56,8 +57,9 @@ void write_reports(const shardline::Profile& profile, const std::filesystem::pat
   profile.write_trace(folder / "trace.json");
   profile.write_html(folder / "profile.html");
   const std::string table = profile.summary().table();
-  if (!(std::ofstream(folder / "summary.txt") << table).flush())
+  if (!(std::ofstream(folder / "summary.txt") << table).flush()) {
     throw std::runtime_error(text("cannot write in {}", folder.string()));
+  }
   std::cout << table;
 }
 

@@ -90,8 +90,9 @@ class SimulatedGroup final : public Group {
   void reduce_scatter(const View& whole, const Sum& sum) override {
     begin_kernel(job_.device, "reduce_scatter");
     reads(whole.data, whole.bytes());
-    for (const View& view : {whole.shard(job_.rank, job_.size), sum.shard, sum.partials})
+    for (const View& view : {whole.shard(job_.rank, job_.size), sum.shard, sum.partials}) {
       writes(view.data, view.bytes());
+    }
     host_->reduce_scatter(host(whole), {host(sum.shard), sum.add, host(sum.partials)});
   }
 

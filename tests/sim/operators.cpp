@@ -46,8 +46,9 @@ const at::Tensor& resize_empty(const at::Tensor& self, c10::IntArrayRef sizes,
   if (self.sizes() == sizes) return self;
   TORCH_CHECK(self.numel() == 0 || self.numel() == c10::multiply_integers(sizes),
               "the simulator resizes only empty tensors");
-  if (self.numel() == 0)
+  if (self.numel() == 0) {
     self.unsafeGetTensorImpl()->set_storage_keep_dtype(at::empty(sizes, self.options()).storage());
+  }
   self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return self;
 }
@@ -84,8 +85,9 @@ c10::Device common_device(const c10::FunctionSchema& schema, c10::ArrayRef<c10::
           tensor.is_cpu() && (tensor.dim() == 0 || schema.arguments()[i].name() == "indices");
       if (!accepted) devices.push_back(tensor.device());
     });
-    if (arguments[i].isDevice() && arguments[i].toDevice().has_index())
+    if (arguments[i].isDevice() && arguments[i].toDevice().has_index()) {
       devices.push_back(arguments[i].toDevice());
+    }
   }
   for (const c10::Device other : devices) {
     TORCH_CHECK(other == devices[0], "Expected all tensors to be on the same device, but found ", devices[0],
@@ -168,8 +170,9 @@ void register_operators() {
   aten->impl("_has_compatible_shallow_copy_type",
              [](const at::Tensor& /*self*/, const at::Tensor& /*from*/) { return true; });
   // LibTorch would otherwise look for a vendor's own version of these.
-  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm"})
+  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm"}) {
     aten->impl(name, fallback());
+  }
 }
 
 }  // namespace sim

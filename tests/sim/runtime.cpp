@@ -107,8 +107,9 @@ void release(void* data) {
   Clock known = state().streams[freed.stream];
   merge(known, state().host);
   for (const Access& access : freed.accesses) {
-    if (known[access.kernel.stream] >= access.kernel.tick || freed.recorded.contains(access.kernel.stream))
+    if (known[access.kernel.stream] >= access.kernel.tick || freed.recorded.contains(access.kernel.stream)) {
       continue;
+    }
     report_race("memory was freed while " + describe(access.kernel) + " may still use it");
     break;
   }
@@ -230,8 +231,9 @@ void access(const void* data, std::int64_t bytes, bool writes) {
   std::erase_if(allocation.accesses, [&](const Access& old) {
     if (old.end <= now.begin || now.end <= old.begin) return false;
     const bool ordered = clock[old.kernel.stream] >= old.kernel.tick;
-    if (!ordered && (old.writes || writes))
+    if (!ordered && (old.writes || writes)) {
       report_race(describe(now.kernel) + " did not wait for " + describe(old.kernel));
+    }
     // Whatever would race with an access that this one covers and follows, races with this one.
     return ordered && now.begin <= old.begin && old.end <= now.end && (writes || !old.writes);
   });

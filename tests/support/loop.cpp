@@ -92,8 +92,9 @@ double plain_step(const Loop& loop, Net& net, Optimizer& optimizer, int ranks, i
   }
   for (const At& at : batches) {
     const std::int64_t rows = loop.rows(at);
-    if (rows > 0)
+    if (rows > 0) {
       (net.forward(batch(at, rows), at) * (loop.weighted ? static_cast<double>(rows) : 1) / total).backward();
+    }
   }
   loop.before_step(net, step);
   std::vector<Tensor> trained;

@@ -43,8 +43,9 @@ void in_processes(int ranks, const std::function<void(int)>& body, const std::se
   }
   int status = 0;
   ::waitpid(launcher, &status, 0);
-  for (int rank = 0; rank < ranks; ++rank)
+  for (int rank = 0; rank < ranks; ++rank) {
     EXPECT_TRUE(passed[rank] || doomed.contains(rank)) << "rank " << rank << " failed";
+  }
   EXPECT_TRUE(status == 0 || !doomed.empty()) << "a rank ended with status " << status;
   ::munmap(passed, ranks);
 }
