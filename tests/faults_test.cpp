@@ -21,6 +21,7 @@ class Faults : public testing::TestWithParam<std::tuple<On, int>> {
       const auto net = std::make_shared<Net>();
       NetEngine engine = wrap(net, world, {.timeout = timeout});
       train(engine, world.rank(), 0, 2);
+      world.barrier();  // or a slow rank would hear of the fault in the steps above
       if (world.rank() == culprit()) return fault(engine, *net);
       expect_error<RankError>([&] { train(engine, world.rank(), 2, 5); }, phrases);
       expect_error<RankError>([&] { engine.step(); }, phrases);
