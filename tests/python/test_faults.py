@@ -11,7 +11,8 @@ import pytest
 from support import BUILD, free_port, run
 
 SCRIPT = """
-import sys, time, torch, shardline
+import signal, sys, time, torch, shardline
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 model = torch.nn.Linear(4, 4)
 engine = shardline.ShardedEngine(model, torch.optim.SGD(model.parameters(), 0.1))
 for step in range(4):
