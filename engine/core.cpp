@@ -285,11 +285,7 @@ TrainingState Core::settled_state(const char* call) {
 }
 
 void Core::save(const std::filesystem::path& folder, const std::string& extra, const std::string& refusal) {
-  const TrainingState state = settled_state("save()");
-  state.together([&] {
-    if (!refusal.empty()) throw Error(refusal);
-  });
-  save_checkpoint(state, folder, extra);
+  save_checkpoint(settled_state("save()"), folder, extra, refusal);
 }
 
 std::string Core::load(const std::filesystem::path& folder) {

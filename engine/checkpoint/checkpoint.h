@@ -37,7 +37,7 @@ struct TrainingState {
 
 // These three are collective.
 void save_checkpoint(const TrainingState& state, const std::filesystem::path& folder,
-                     const std::string& extra);
+                     const std::string& extra, const std::string& refusal);
 /// Fills this rank's shards, which the caller then gathers. Returns `extra`.
 std::string load_checkpoint(TrainingState& state, const std::filesystem::path& folder);
 void export_model(const TrainingState& state, const std::filesystem::path& file);

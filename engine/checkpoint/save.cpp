@@ -168,7 +168,8 @@ void switch_to(const Manifest& manifest, const fs::path& checkpoint) {
 
 }  // namespace
 
-void save_checkpoint(const TrainingState& state, const fs::path& folder, const std::string& extra) {
+void save_checkpoint(const TrainingState& state, const fs::path& folder, const std::string& extra,
+                     const std::string& refusal) {
   const bool leads = state.comm.job().rank == 0;
   const std::string name =
       state.comm.exchange(leads ? std::string(kDataFolderPrefix) + random_token() : "").front();
@@ -176,6 +177,7 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
   std::vector<TrainingState::Entry> entries;
   std::vector<std::int64_t> steps;
   state.together([&] {
+    if (!refusal.empty()) throw Error(refusal);
     try {
       parse_json(extra);
     } catch (const Malformed& error) {
