@@ -274,6 +274,35 @@ TEST_P(Training, ASecondPlainOptimizerGetsAveragedGradients) {
   expect_match(3);
 }
 
+/// Two models with an engine each, and their twins in plain LibTorch.
+struct TwoEngines {
+  using Nets = std::array<std::shared_ptr<Net>, 2>;
+
+  TwoEngines(const std::function<std::shared_ptr<Net>(int seed)>& make, const World& world,
+             const shardline::Options& options)
+      : nets{make(0), make(1)},
+        references{make(0), make(1)},
+        engines{wrap(nets[0], world, options), wrap(nets[1], world, options)} {}
+
+  /// `backward` differentiates a step's loss on both sides.
+  void expect_match(const std::function<void(int step)>& backward) {
+    std::array optimizers{adamw(references[0]->parameters()), adamw(references[1]->parameters())};
+    for (int step = 0; step < 3; ++step) {
+      backward(step);
+      for (const int i : {0, 1}) {
+        engines.at(i).step();
+        optimizers.at(i).step();
+        optimizers.at(i).zero_grad();
+      }
+    }
+    for (const int i : {0, 1}) expect_close(weights_of(*nets.at(i)), weights_of(*references.at(i)), 2e-5);
+  }
+
+  Nets nets;
+  Nets references;
+  std::array<NetEngine, 2> engines;
+};
+
 TEST_P(Training, TwoEnginesInOneGraphMatchOneProcess) {
   run([&](const World& world) {
     const auto make = [](int seed) {
@@ -281,29 +310,19 @@ TEST_P(Training, TwoEnginesInOneGraphMatchOneProcess) {
       net->body = [](Net& n, const Tensor& x, const At&) { return n.route({0, 1}, x); };
       return net;
     };
-    const std::array nets{make(0), make(1)};
-    const std::array references{make(0), make(1)};
-    std::array engines{wrap(nets[0], world, loop.options), wrap(nets[1], world, loop.options)};
-    std::array optimizers{adamw(references[0]->parameters()), adamw(references[1]->parameters())};
-    for (int step = 0; step < 3; ++step) {
-      const Tensor hidden = engines[0].forward(batch({world.rank(), step}, 1 + world.rank()));
-      engines[1].backward(loss_of(engines[1].forward(hidden)), {.weight = 1 + world.rank()});
-      loss_of(references[1]->forward(
-                  references[0]->forward(torch::cat({batch({0, step}, 1), batch({1, step}, 2)}))))
-          .backward();
-      for (const int i : {0, 1}) {
-        engines.at(i).step();
-        optimizers.at(i).step();
-        optimizers.at(i).zero_grad();
-      }
-    }
-    for (const int i : {0, 1}) expect_close(weights_of(*nets.at(i)), weights_of(*references.at(i)), 2e-5);
+    TwoEngines two(make, world, loop.options);
+    two.expect_match([&](int step) {
+      const Tensor hidden = two.engines[0].forward(batch({world.rank(), step}, 1 + world.rank()));
+      two.engines[1].backward(loss_of(two.engines[1].forward(hidden)), {.weight = 1 + world.rank()});
+      const Tensor joined = torch::cat({batch({0, step}, 1), batch({1, step}, 2)});
+      loss_of(two.references[1]->forward(two.references[0]->forward(joined))).backward();
+    });
   });
 }
 
 TEST_P(Training, TwoEnginesWhoseLayersOneRankSkipsMatchOneProcess) {
   run([&](const World& world) {
-    const auto loss = [](const std::array<std::shared_ptr<Net>, 2>& nets, const At& at) {
+    const auto loss = [](const TwoEngines::Nets& nets, const At& at) {
       // In the last step the ranks also reach the two engines in different orders.
       const int first = at.step == 2 ? at.rank : 0;
       const Tensor hidden =
@@ -311,21 +330,12 @@ TEST_P(Training, TwoEnginesWhoseLayersOneRankSkipsMatchOneProcess) {
       return loss_of(nets.at(1 - first)->route(
           at.rank == 0 ? std::vector{0, 1, 2, 3, 4, 5} : std::vector{0, 1, 2, 3, 4}, hidden));
     };
-    const std::array nets{std::make_shared<Net>(6, 0), std::make_shared<Net>(6, 1)};
-    const std::array references{std::make_shared<Net>(6, 0), std::make_shared<Net>(6, 1)};
-    std::array engines{wrap(nets[0], world, loop.options), wrap(nets[1], world, loop.options)};
-    std::array optimizers{adamw(references[0]->parameters()), adamw(references[1]->parameters())};
-    for (int step = 0; step < 3; ++step) {
-      const Tensor own = loss(nets, {world.rank(), step});
-      step == 0 ? engines[1].backward(own) : own.backward();
-      ((loss(references, {0, step}) + loss(references, {1, step})) / 2).backward();
-      for (const int i : {0, 1}) {
-        engines.at(i).step();
-        optimizers.at(i).step();
-        optimizers.at(i).zero_grad();
-      }
-    }
-    for (const int i : {0, 1}) expect_close(weights_of(*nets.at(i)), weights_of(*references.at(i)), 2e-5);
+    TwoEngines two([](int seed) { return std::make_shared<Net>(6, seed); }, world, loop.options);
+    two.expect_match([&](int step) {
+      const Tensor own = loss(two.nets, {world.rank(), step});
+      step == 0 ? two.engines[1].backward(own) : own.backward();
+      ((loss(two.references, {0, step}) + loss(two.references, {1, step})) / 2).backward();
+    });
   });
 }
 
