@@ -5,8 +5,8 @@
 #include <fstream>
 
 #include "bench/race.h"
-#include "engine/comm/job.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
+#include "engine/world/job.h"
 
 namespace {
 
@@ -42,7 +42,7 @@ void checkpoint(benchmark::State& state) {
   constexpr std::int64_t kBucket = 4 << 20;
   const fs::path folder =
       fs::temp_directory_path() /
-      ("shardline-bench-" + world().job()->watchdog->exchange("race", random_token(), 600).front());
+      ("shardline-bench-" + world().job()->team.all_gather({"race", 600}, random_token()).front());
   Trainer small(std::make_shared<Stack>(4, 1024), 1, {.bucket_bytes = kBucket});
   Trainer large(std::make_shared<Stack>(40, 1024), 1, {.bucket_bytes = kBucket});
   for (Trainer* trainer : {&small, &large}) trainer->steps();

@@ -2,8 +2,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "bench/race.h"
-#include "engine/comm/job.h"
-#include "engine/runtime/streams.h"
+#include "engine/util/clock.h"
+#include "engine/world/job.h"
 
 namespace {
 
@@ -23,7 +23,7 @@ double milliseconds_of(const std::function<void()>& work) {
   work();
   finish();
   return 1e3 *
-         std::ranges::max(world().job()->watchdog->exchange("race", shardline::seconds_now() - start, 600));
+         std::ranges::max(world().job()->team.all_gather({"race", 600}, shardline::seconds_now() - start));
 }
 
 }  // namespace

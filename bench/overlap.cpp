@@ -3,7 +3,8 @@
 #include <thread>
 
 #include "bench/race.h"
-#include "engine/comm/backend.h"
+#include "engine/util/clock.h"
+#include "engine/world/job.h"
 
 namespace {
 
@@ -39,10 +40,15 @@ class SlowBackend final : public Backend {
 
   [[nodiscard]] c10::DeviceType type() const override { return fast_->type(); }
   [[nodiscard]] std::vector<std::string> visible_devices() const override { return {}; }
-  std::unique_ptr<Streams> make_streams(Job& job) override { return fast_->make_streams(job); }
-  std::unique_ptr<Kernels> make_kernels(Job& job) override { return fast_->make_kernels(job); }
-  std::unique_ptr<Group> make_group(Job& job, Kernels& kernels, const GroupOptions& options) override {
-    return std::make_unique<SlowGroup>(fast_->make_group(job, kernels, options), seconds_per_byte_);
+  std::unique_ptr<Streams> make_streams(c10::Device device, Watchdog& watchdog) override {
+    return fast_->make_streams(device, watchdog);
+  }
+  std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) override {
+    return fast_->make_kernels(device, rank);
+  }
+  std::unique_ptr<Group> make_group(const Team& team, Kernels& kernels,
+                                    const GroupOptions& options) override {
+    return std::make_unique<SlowGroup>(fast_->make_group(team, kernels, options), seconds_per_byte_);
   }
 
  private:
@@ -77,7 +83,7 @@ double backward_ms() {
     model.zero_grad();
   }
   std::ranges::sort(times);
-  return world().job()->watchdog->exchange("race", times[times.size() / 2], 600).front();
+  return world().job()->team.all_gather({"race", 600}, times[times.size() / 2]).front();
 }
 
 /// The argument is the time of the reduce alone, in percent of backward's. At 50, all of a step's

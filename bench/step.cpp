@@ -133,7 +133,7 @@ double loopback_bytes() {
 }
 
 void traffic_over_gloo(benchmark::State& state) {
-  if (!world().device().is_cpu() || !world().job()->one_machine || world().size() == 1) {
+  if (!world().device().is_cpu() || !world().job()->network.one_machine || world().size() == 1) {
     return state.SkipWithError("needs CPU ranks on one host");
   }
   const char* chosen = std::getenv("SHARDLINE_TRANSPORT");

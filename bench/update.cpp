@@ -1,6 +1,6 @@
 // The one-pass update against ATen's fused AdamW and against the memory's own speed.
 #include "bench/race.h"
-#include "engine/comm/backend.h"
+#include "engine/world/job.h"
 
 namespace {
 
@@ -27,7 +27,7 @@ void stream(float* __restrict w, float* __restrict m, float* __restrict v, const
 void update(benchmark::State& state, DType dtype) {
   const bool cpu = world().device().is_cpu();
   const std::int64_t count = cpu ? 1 << 24 : 1 << 28;
-  const auto kernels = world().job()->backend->make_kernels(*world().job());
+  const auto kernels = world().job()->backend->make_kernels(world().device(), world().rank());
   const auto random = [&](DType type) { return kernels->allocate(type, count).tensor().uniform_(0.5, 1); };
   const std::array tensors{random(DType::f32), random(DType::f32), random(DType::f32), random(DType::f32)};
   const auto& [w, g, m, v] = tensors;

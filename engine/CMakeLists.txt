@@ -43,7 +43,7 @@ endif()
 target_precompile_headers(shardline PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/csrc/autograd/function.h>
   <torch/csrc/distributed/c10d/Store.hpp> <nlohmann/json.hpp> <filesystem> <condition_variable> <thread>)
-file(GLOB without_torch plan/*.cpp)
+file(GLOB without_torch CONFIGURE_DEPENDS util/*.cpp plan/*.cpp host/*.cpp)
 set_source_files_properties(${without_torch} backend/cpu_backend.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 add_executable(shardline_command cli/main.cpp)

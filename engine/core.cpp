@@ -6,7 +6,8 @@
 #include <ranges>
 
 #include "engine/checkpoint/checkpoint.h"
-#include "engine/plan/text.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
 #include "kernels/math.h"
 #include "shardline/errors.h"
 
@@ -15,7 +16,7 @@ namespace shardline {
 Inventory Core::take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options,
                                const Job& job) {
   std::optional<Inventory> inventory;
-  job.together("ShardedEngine()", options.timeout > 0 ? options.timeout : Options().timeout, [&] {
+  job.team.together({"ShardedEngine()", options.timeout > 0 ? options.timeout : Options().timeout}, [&] {
     validate(options);
     inventory.emplace(model, optimizer, options, job);
     PlacementGuard::check_loose(model, options, job);
@@ -32,7 +33,7 @@ Core::Core(std::unique_ptr<ModelSource> model, std::unique_ptr<OptimizerSource> 
       loss_scaled_(options_.precision == Precision::fp16),
       inventory_(take_inventory(*model_, *user_optimizer_, options_, *job)),
       id_(job->engines_made++),
-      plan_(inventory_->specs(), job->size, options_.bucket_bytes),
+      plan_(inventory_->specs(), job->team.size(), options_.bucket_bytes),
       comm_(job, options_, plan_.largest_bucket_bytes()),
       parameters_(*inventory_, plan_, comm_),
       optimizer_(parameters_, comm_, loss_scaled_),
@@ -44,7 +45,7 @@ Core::Core(std::unique_ptr<ModelSource> model, std::unique_ptr<OptimizerSource> 
   try {
     move_in();
   } catch (...) {
-    job->watchdog->fail("failed while wrapping the model: " + Failure::current().message);
+    job->team.watchdog().fail("failed while wrapping the model: " + Failure::current().message);
     throw;
   }
 }
@@ -84,14 +85,14 @@ Core::~Core() { drain(); }
 void Core::enter(const char* call) {
   if (passes_->retired()) {
     throw Error(text("{} on rank {}: a newer engine has taken over this engine's parameters. Use that one.",
-                     call, comm_.job().rank));
+                     call, comm_.job().team.rank()));
   }
   passes_->rethrow();
   comm_.enter(call);
 }
 
 void Core::note(const Failure& failure) const {
-  comm_.job().watchdog->note_error(failure.message, failure.kind == Failure::Kind::placement);
+  comm_.job().team.watchdog().note_error(failure.message, failure.kind == Failure::Kind::placement);
 }
 
 void Core::check_placement() {
@@ -117,8 +118,8 @@ Core::Forward::Forward(Core& core) : span_(core.comm_.timeline(), SpanKind::forw
 void Core::backward(const at::Tensor& loss, const BackwardOptions& options,
                     const std::function<void(const at::Tensor&)>& differentiate) {
   enter("backward()");
-  comm_.job().watchdog->check();
-  const int rank = comm_.job().rank;
+  comm_.job().team.watchdog().check();
+  const int rank = comm_.job().team.rank();
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
     throw std::invalid_argument(
         text("backward() on rank {} needs a loss of one element that requires a gradient, and got {}.", rank,
@@ -161,7 +162,7 @@ StepResult Core::step() {
     const Timeline::Scope standing(comm_.timeline(), SpanKind::agree);
     const std::vector<StepReport> reports = comm_.exchange(agreed);
     if (own_failure) std::rethrow_exception(own_failure);
-    agreed = agree(reports, comm_.job().rank, loss_scaled_);
+    agreed = agree(reports, comm_.job().team.rank(), loss_scaled_);
   } catch (...) {
     passes_->show_placeholders();  // the gradients stay, until zero_grad() or the next step
     throw;
@@ -197,7 +198,7 @@ StepReport Core::report(Settings& settings) {
     report.trainable.push_back(parameters_.trainable(b));
   }
   report.buffers = replicas_->changes(guard_.registry());
-  if (comm_.job().rank == 0) report.order = reducer_.better_order();
+  if (comm_.job().team.rank() == 0) report.order = reducer_.better_order();
   report.set_settings(settings, options_.max_grad_norm, loaded);
   report.on_the_brink = optimizer_.log().on_the_brink();
   return report;
@@ -207,7 +208,7 @@ StepResult Core::apply(const StepReport& agreed, const Settings& settings) {
   reducer_.reschedule(agreed.trainable, agreed.order);
   const Tally& tally = agreed.tally;
   if (tally.threw) {
-    if (comm_.job().rank == 0) {
+    if (comm_.job().team.rank() == 0) {
       TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
     }
     return optimizer_.skip(NAN);
@@ -217,11 +218,11 @@ StepResult Core::apply(const StepReport& agreed, const Settings& settings) {
   for (const int b : reducer_.order()) {
     if (agreed.open[b]) gradients_->reduce(b);
   }
-  const double divisor = tally.weighted > 0 ? tally.weight / weight_unit_ : comm_.job().size;
+  const double divisor = tally.weighted > 0 ? tally.weight / weight_unit_ : comm_.job().team.size();
   const StepResult result =
       optimizer_.decide({settings, agreed.used, gradients_->gather_norms(), divisor, options_.max_grad_norm});
   if (loss_scaled_ && tally.weighted > 0) {
-    weight_unit_ = std::exp2(std::round(std::log2(tally.weight / tally.weighted / comm_.job().size)));
+    weight_unit_ = std::exp2(std::round(std::log2(tally.weight / tally.weighted / comm_.job().team.size())));
   }
 
   // In the order of the next forward. Each bucket is gathered while the next is updated.
@@ -252,7 +253,7 @@ std::optional<std::string> Core::diagnose(const StepResult& result, const StepRe
   return text(
       "step() on rank {}: {}, first in {}.\nThe weights are those of the last good step. Look at the data "
       "and the learning rate{}.",
-      comm_.job().rank,
+      comm_.job().team.rank(),
       loss_scaled_ && control.loss_scale <= kernels::kSmallestLossScale
           ? text("the loss scale has collapsed to {}, and gradients are still not finite", control.loss_scale)
           : text("{} steps in a row were skipped, because gradients were not finite",
@@ -324,8 +325,9 @@ Profile Core::finish_profile() {
   constexpr double kPatience = 3;
   const Job& job = comm_.job();
   auto recording = std::make_shared<Recording>();
-  recording->rank = job.rank;
-  for (const auto& spans : job.watchdog->share(profile_key_, to_wire(comm_.timeline().finish()), kPatience)) {
+  recording->rank = job.team.rank();
+  for (const auto& spans :
+       job.team.watchdog().share(profile_key_, to_wire(comm_.timeline().finish()), kPatience)) {
     recording->ranks.push_back(spans ? from_wire<std::vector<Span>>(*spans) : std::vector<Span>());
   }
   for (int b = 0; b < plan_.bucket_count(); ++b) {

@@ -4,6 +4,7 @@
 
 #include "engine/guard/audit.h"
 #include "engine/optim/agreement.h"
+#include "engine/util/failure.h"
 
 namespace shardline {
 

@@ -7,7 +7,9 @@
 #include "engine/checkpoint/manifest.h"
 #include "engine/checkpoint/weights.h"
 #include "engine/core.h"
-#include "engine/plan/text.h"
+#include "engine/util/environment.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
 #include "engine/world/join.h"
 #include "python/sources.h"
 #include "shardline/linear.h"
@@ -75,9 +77,11 @@ void bind_world(py::module_& m) {
       .def_property_readonly("size", &World::size)
       .def_property_readonly("local_rank", &World::local_rank)
       .def_property_readonly("device", &World::device)
-      .def_property_readonly("store", [](const World& world) { return world.job()->store; })
-      .def_property_readonly("shares_devices", [](const World& world) { return world.job()->shares_devices; })
-      .def_property_readonly("failed", [](const World& world) { return world.job()->watchdog->failed(); })
+      .def_property_readonly("store", [](const World& world) { return world.job()->network.store; })
+      .def_property_readonly("shares_devices",
+                             [](const World& world) { return world.job()->network.shares_devices; })
+      .def_property_readonly("failed",
+                             [](const World& world) { return world.job()->team.watchdog().failed(); })
       .def("barrier", &World::barrier, WithoutGil())
       .def("any", &World::any, WithoutGil())
       .def(

@@ -2,6 +2,7 @@
 
 #include "engine/checkpoint/stored.h"
 #include "engine/checkpoint/weights.h"
+#include "engine/util/failure.h"
 #include "tests/support/everywhere.h"
 #include "tests/support/file_faults.h"
 

@@ -2,7 +2,8 @@
 // SHARDLINE_TEST_SEED starts it elsewhere.
 #include <random>
 
-#include "engine/runtime/launcher.h"
+#include "engine/util/environment.h"
+#include "engine/util/failure.h"
 #include "tests/support/loop.h"
 
 namespace {

@@ -1,7 +1,7 @@
 // Every survivor stops by itself, with the rank and the cause.
 #include <csignal>
 
-#include "engine/comm/referee.h"
+#include "engine/host/referee.h"
 #include "tests/support/loop.h"
 
 namespace {

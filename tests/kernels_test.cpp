@@ -3,6 +3,7 @@
 #include <random>
 
 #include "engine/backend/backends.h"
+#include "engine/world/job.h"
 #include "kernels/gemm_layout.h"
 #include "kernels/math.h"
 #include "tests/support/ranks.h"
@@ -76,7 +77,7 @@ class DeviceKernels : public testing::TestWithParam<DType> {
  protected:
   static void run(const std::function<void(Kernels&, const at::TensorOptions&)>& body) {
     on_ranks(1, On::native, [&](const World& world) {
-      body(*world.job()->backend->make_kernels(*world.job()),
+      body(*world.job()->backend->make_kernels(world.device(), world.rank()),
            at::TensorOptions(world.device()).dtype(scalar_type(GetParam())));
     });
   }
@@ -178,8 +179,7 @@ Tensor three_updates(Kernels& kernels, DType dtype, const Hyper& hyper, int mome
 
 TEST_P(DeviceKernels, UpdateMatchesTheCpuInDouble) {
   run([](Kernels& kernels, const at::TensorOptions&) {
-    Job on_cpu;
-    const auto cpu = cpu_backend()->make_kernels(on_cpu);
+    const auto cpu = cpu_backend()->make_kernels(c10::kCPU, 0);
     const std::array hypers{Hyper{.lr = 0.1, .weight_decay = 0.1},
                             Hyper{.lr = 0.1, .momentum = 0.9, .nesterov = true, .maximize = true},
                             Hyper{.lr = 0.1,

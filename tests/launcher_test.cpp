@@ -1,6 +1,6 @@
-#include "engine/runtime/launcher.h"
+#include "engine/world/launcher.h"
 
-#include "engine/runtime/device_choice.h"
+#include "engine/world/device_choice.h"
 #include "tests/support/ranks.h"
 
 namespace {

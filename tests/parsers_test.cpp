@@ -5,8 +5,9 @@
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/stored.h"
 #include "engine/checkpoint/weights.h"
-#include "engine/plan/text.h"
-#include "engine/runtime/launcher.h"
+#include "engine/util/environment.h"
+#include "engine/util/text.h"
+#include "engine/world/launcher.h"
 #include "tests/support/ranks.h"
 
 namespace {

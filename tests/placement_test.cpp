@@ -1,6 +1,6 @@
 // The mistakes of docs/placement.md, on the simulated accelerator.
-#include "engine/comm/job.h"
-#include "engine/comm/link.h"
+#include "engine/host/link.h"
+#include "engine/world/job.h"
 #include "tests/sim/accelerator.h"
 #include "tests/support/loop.h"
 
@@ -123,7 +123,7 @@ TEST(FoundingCase, DataIsFetchedOnceAndSharedOutDisjointly) {
     ASSERT_EQ(drawn.size(), 66);
     EXPECT_FALSE(std::is_permutation(drawn.begin(), drawn.begin() + 33, drawn.begin() + 33));
     std::set<std::size_t> first_epoch;
-    for (const auto& share : world.job()->watchdog->exchange("test", drawn, 60)) {
+    for (const auto& share : world.job()->team.all_gather({"test", 60}, drawn)) {
       first_epoch.insert(share.begin(), share.begin() + 33);
     }
     EXPECT_EQ(first_epoch.size(), 99);
@@ -222,7 +222,7 @@ TEST(Placement, NestedBatchesArePlacedAndKeepTheirTypes) {
 
 TEST(Placement, OurOwnKernelsCheckTheirOperands) {
   on_second_device([](const World& world) {
-    const auto kernels = world.job()->backend->make_kernels(*world.job());
+    const auto kernels = world.job()->backend->make_kernels(world.device(), world.rank());
     const auto foreign = shardline::View::allocate(sim::device(0), shardline::DType::f32, 8);
     expect_error<PlacementError>([&] { kernels->zero(foreign); }, {"pack", "sim:0"});
     EXPECT_EQ(sim::launches(sim::device(0)), 0);

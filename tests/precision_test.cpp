@@ -1,4 +1,4 @@
-#include "engine/comm/job.h"
+#include "engine/world/job.h"
 #include "tests/support/everywhere.h"
 
 namespace {
@@ -68,7 +68,7 @@ TEST_P(MixedPrecision, BuffersAndNormalisationWithStatisticsKeepTheirDtype) {
     for (const char* name : {"angles", "norm.weight", "norm.running_var"}) {
       EXPECT_EQ((*net)[name].scalar_type(), torch::kFloat) << name;
     }
-    const auto means = world.job()->watchdog->exchange("test", norm->running_mean.sum().item<double>(), 60);
+    const auto means = world.job()->team.all_gather({"test", 60}, norm->running_mean.sum().item<double>());
     EXPECT_NE(means[0], 0);
     EXPECT_EQ(means[0], means[1]);
   });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/comm/backend.h"
+#include "engine/backend/backend.h"
 
 namespace shardline {
 

@@ -83,14 +83,15 @@ class CpuBackend final : public Backend {
   [[nodiscard]] c10::DeviceType type() const override { return c10::kCPU; }
   [[nodiscard]] std::vector<std::string> visible_devices() const override { return {}; }
 
-  std::unique_ptr<Streams> make_streams(Job& job) override {
-    return thread_streams([&job] { job.watchdog->poll(); });
+  std::unique_ptr<Streams> make_streams(c10::Device /*device*/, Watchdog& watchdog) override {
+    return thread_streams([&watchdog] { watchdog.poll(); });
   }
-  std::unique_ptr<Kernels> make_kernels(Job& job) override {
-    return std::make_unique<CpuKernels>(job.device, job.rank);
+  std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) override {
+    return std::make_unique<CpuKernels>(device, rank);
   }
-  std::unique_ptr<Group> make_group(Job& job, Kernels& /*kernels*/, const GroupOptions& options) override {
-    return host_group(job, options);
+  std::unique_ptr<Group> make_group(const Team& team, Kernels& /*kernels*/,
+                                    const GroupOptions& options) override {
+    return host_group(team, options);
   }
   void trim_memory() override { ::malloc_trim(0); }
   std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& sizes) override {

@@ -6,7 +6,7 @@
 
 #include "engine/backend/backends.h"
 #include "engine/comm/nccl_group.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 #include "kernels/cuda/kernels.h"
 
 namespace shardline {
@@ -78,12 +78,16 @@ class CudaBackend final : public Backend {
     return uuids;
   }
 
-  std::unique_ptr<Streams> make_streams(Job& job) override { return device_streams(job.device); }
-  std::unique_ptr<Kernels> make_kernels(Job& job) override {
-    return std::make_unique<CudaKernels>(job.device, job.rank);
+  std::unique_ptr<Streams> make_streams(c10::Device device, Watchdog& /*watchdog*/) override {
+    return device_streams(device);
   }
-  std::unique_ptr<Group> make_group(Job& job, Kernels& kernels, const GroupOptions& options) override {
-    return job.shares_devices ? staged_group(job, kernels, options) : nccl_group(job, kernels, options);
+  std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) override {
+    return std::make_unique<CudaKernels>(device, rank);
+  }
+  std::unique_ptr<Group> make_group(const Team& team, Kernels& kernels,
+                                    const GroupOptions& options) override {
+    return options.network.shares_devices ? staged_group(team, kernels, options)
+                                          : nccl_group(team, kernels, options);
   }
 
   void trim_memory() override { c10::cuda::CUDACachingAllocator::emptyCache(); }

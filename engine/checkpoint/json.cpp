@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 

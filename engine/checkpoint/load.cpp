@@ -5,7 +5,8 @@
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/stored.h"
 #include "engine/checkpoint/weights.h"
-#include "engine/plan/text.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
 #include "kernels/math.h"
 
 namespace shardline {
@@ -38,9 +39,9 @@ class Loader {
     // Each file is checked by some rank, also where fewer load than saved. Extra ranks keep their
     // own random state: a copy would give two ranks the same dropout.
     const Job& job = state_.comm.job();
-    for (int file = job.rank; file < std::ssize(manifest_.files); file += job.size) {
+    for (int file = job.team.rank(); file < std::ssize(manifest_.files); file += job.team.size()) {
       std::vector<at::Tensor> states = stored_.random_states(file);
-      if (file == job.rank) random_ = std::move(states);
+      if (file == job.team.rank()) random_ = std::move(states);
     }
     if (random_.empty()) return;
     if (manifest_.device != c10::DeviceTypeName(job.device.type(), true)) {
@@ -198,7 +199,7 @@ std::string load_checkpoint(TrainingState& state, const fs::path& folder) {
     loader.value().apply();
   } catch (...) {
     // The files changed or failed since they were verified. The state is now neither old nor new.
-    state.comm.job().watchdog->fail("failed in the middle of a load: " + Failure::current().message);
+    state.comm.job().team.watchdog().fail("failed in the middle of a load: " + Failure::current().message);
     throw;
   }
   state.progress = loader.value().manifest().progress;

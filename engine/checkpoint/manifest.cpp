@@ -6,7 +6,7 @@
 #include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/safetensors.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

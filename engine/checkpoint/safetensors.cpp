@@ -6,8 +6,8 @@
 
 #include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
-#include "engine/comm/wire.h"
-#include "engine/plan/text.h"
+#include "engine/host/wire.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "engine/runtime/files.h"
+#include "engine/util/files.h"
 
 namespace shardline {
 

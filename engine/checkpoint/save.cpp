@@ -4,7 +4,7 @@
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/weights.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {
@@ -90,8 +90,8 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
     if (!entry.parameter) {
       // Ranks take turns at what they all hold alike. Rank 0 speaks for what may differ.
       const bool alike = !entry.description.is_buffer && !is_ignored(entry.name, state.options.ignore);
-      if (job.rank == (alike ? turn++ % job.size : 0) && entry.tensor.numel() > 0) {
-        add(entry, {Field::weight, 0, entry.tensor.numel(), job.rank},
+      if (job.team.rank() == (alike ? turn++ % job.team.size() : 0) && entry.tensor.numel() > 0) {
+        add(entry, {Field::weight, 0, entry.tensor.numel(), job.team.rank()},
             producer_of([&] { return entry.tensor; }, entry.description.order));
       }
       continue;
@@ -100,7 +100,7 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
       const int moments = steps[*entry.parameter] > 0 ? state.optimizer.moments(slice.bucket) : 0;
       for (int f = 0; f <= moments; ++f) {
         const auto field = static_cast<Field>(f);
-        add(entry, {field, slice.begin, slice.begin + slice.count, job.rank},
+        add(entry, {field, slice.begin, slice.begin + slice.count, job.team.rank()},
             [&, field](std::int64_t at, std::int64_t count) {
               return state.optimizer.read(slice.bucket, field, slice.offset + at, count);
             });
@@ -113,7 +113,7 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
         {kRandomKeys.at(k), c10::kByte, {random[k].numel()}, producer_of([&, k] { return random[k]; }, {0})});
   }
 
-  File file = File::create(data / rank_file_name(job.rank));
+  File file = File::create(data / rank_file_name(job.team.rank()));
   receipt.file.header_checksum = write_safetensors(file, tensors);
   receipt.file.bytes = file.size();
   file.commit();
@@ -170,7 +170,7 @@ void switch_to(const Manifest& manifest, const fs::path& checkpoint) {
 
 void save_checkpoint(const TrainingState& state, const fs::path& folder, const std::string& extra,
                      const std::string& refusal) {
-  const bool leads = state.comm.job().rank == 0;
+  const bool leads = state.comm.job().team.rank() == 0;
   const std::string name =
       state.comm.exchange(leads ? std::string(kDataFolderPrefix) + random_token() : "").front();
   const fs::path data = folder / name;
@@ -219,9 +219,9 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
 void export_model(const TrainingState& state, const fs::path& file) {
   // An aborted gather ends without an error, and its weights must not replace a good file.
   state.comm.streams().drain();
-  state.comm.job().watchdog->check();
+  state.comm.job().team.watchdog().check();
   state.together([&] {
-    if (state.comm.job().rank == 0) write_weights(weights_of(state.registry), file);
+    if (state.comm.job().team.rank() == 0) write_weights(weights_of(state.registry), file);
   });
 }
 

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "engine/checkpoint/json.h"
-#include "engine/plan/text.h"
-#include "engine/runtime/view.h"
+#include "engine/device/view.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/weights.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {
@@ -83,7 +83,7 @@ void TrainingState::set_random_states(const std::vector<at::Tensor>& states) con
 }
 
 void TrainingState::together(const std::function<void()>& work) const {
-  comm.together([&] { as_checkpoint_error(text(" on rank {}", comm.job().rank), work); });
+  comm.together([&] { as_checkpoint_error(text(" on rank {}", comm.job().team.rank()), work); });
 }
 
 }  // namespace shardline

@@ -4,9 +4,10 @@
 
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/stored.h"
-#include "engine/comm/job.h"
-#include "engine/plan/text.h"
-#include "engine/runtime/view.h"
+#include "engine/device/view.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
+#include "engine/world/job.h"
 
 namespace shardline {
 namespace {

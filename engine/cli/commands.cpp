@@ -2,8 +2,9 @@
 
 #include <iostream>
 
-#include "engine/comm/job.h"
-#include "engine/plan/text.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
+#include "engine/world/job.h"
 
 namespace shardline {
 namespace {

@@ -5,8 +5,9 @@
 
 #include "engine/cli/commands.h"
 #include "engine/cli/flags.h"
-#include "engine/plan/text.h"
 #include "engine/shard/communicator.h"
+#include "engine/util/clock.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 #include "shardline/world.h"
 
@@ -17,7 +18,7 @@ constexpr int kRounds = 5;
 
 void print_members(const Job& job) {
   std::vector<std::vector<std::string>> rows{{"rank", "host", "local", "device", "UUID", "from"}};
-  for (int rank = 0; rank < job.size; ++rank) {
+  for (int rank = 0; rank < job.team.size(); ++rank) {
     const Member& m = job.members[rank];
     rows.push_back({std::to_string(rank), m.host, std::to_string(m.local_rank), m.device,
                     m.uuid.empty() ? "-" : m.uuid, m.sources});
@@ -30,7 +31,7 @@ class Checkup {
  public:
   Checkup(const World& world, std::int64_t bytes, const Options& options)
       : job_(*world.job()),
-        count_(std::max<std::int64_t>(1, bytes / 4 / (job_.size * kernels::kPack)) * job_.size *
+        count_(std::max<std::int64_t>(1, bytes / 4 / (job_.team.size() * kernels::kPack)) * job_.team.size() *
                kernels::kPack),
         comm_(world.job(), options, 4 * count_),
         whole_(comm_.kernels().allocate(DType::f32, count_)),
@@ -40,13 +41,13 @@ class Checkup {
   }
 
   std::string run() {
-    const Sum sum{comm_.kernels().allocate(DType::f32, count_ / job_.size), false,
+    const Sum sum{comm_.kernels().allocate(DType::f32, count_ / job_.team.size()), false,
                   comm_.kernels().allocate(DType::f64, comm_.kernels().partials())};
-    const at::Tensor shards = pattern_.view({job_.size, -1});
-    const at::Tensor ranks = at::arange(job_.size, pattern_.options()).unsqueeze(1);
+    const at::Tensor shards = pattern_.view({job_.team.size(), -1});
+    const at::Tensor ranks = at::arange(job_.team.size(), pattern_.options()).unsqueeze(1);
     check(
         "reduce_scatter", [&] { comm_.reduce_scatter(-1, whole_, sum, *done_); }, sum.shard,
-        shards[job_.rank] * job_.size + ranks.sum());
+        shards[job_.team.rank()] * job_.team.size() + ranks.sum());
     check("all_gather", [&] { comm_.all_gather(-1, whole_, *done_); }, whole_, (shards + ranks).flatten());
     check("broadcast", [&] { comm_.broadcast(whole_); }, whole_, pattern_);
     return text("{} of fp32 over {}, best of {}:\n", bytes_text(static_cast<double>(whole_.bytes())),
@@ -60,7 +61,7 @@ class Checkup {
              const at::Tensor& expected) {
     double best = HUGE_VAL;
     for (int round = 0; round < kRounds; ++round) {
-      whole_.tensor().copy_(pattern_ + job_.rank);
+      whole_.tensor().copy_(pattern_ + job_.team.rank());
       comm_.streams().drain();
       comm_.together([] {});
       const double start = seconds_now();
@@ -70,13 +71,13 @@ class Checkup {
       best = std::min(best, std::ranges::max(comm_.exchange(seconds_now() - start)));
       comm_.together([&] {
         if (!result.tensor().equal(expected)) {
-          throw Error(text("{} gave rank {} wrong values.", name, job_.rank));
+          throw Error(text("{} gave rank {} wrong values.", name, job_.team.rank()));
         }
       });
     }
-    const double sent = static_cast<double>(whole_.bytes()) * (job_.size - 1) / job_.size;
+    const double sent = static_cast<double>(whole_.bytes()) * (job_.team.size() - 1) / job_.team.size();
     rows_.push_back({name, "correct", text("{:.2f} ms", 1e3 * best),
-                     job_.size > 1 ? bytes_text(sent / best) + "/s for each rank" : "no peers"});
+                     job_.team.size() > 1 ? bytes_text(sent / best) + "/s for each rank" : "no peers"});
   }
 
   Job& job_;

@@ -8,7 +8,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

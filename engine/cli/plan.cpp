@@ -6,7 +6,7 @@
 #include "engine/checkpoint/safetensors.h"
 #include "engine/cli/commands.h"
 #include "engine/cli/flags.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

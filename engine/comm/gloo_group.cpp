@@ -4,8 +4,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "engine/comm/group.h"
-#include "engine/plan/text.h"
-#include "engine/runtime/launcher.h"
+#include "engine/util/environment.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
 
 namespace shardline {
@@ -13,23 +14,25 @@ namespace {
 
 using Gloo = c10d::ProcessGroupGloo;
 
-c10::intrusive_ptr<c10d::Backend> connect(Job& job) {
+c10::intrusive_ptr<c10d::Backend> connect(const Team& team, const Network& network,
+                                          const std::string& prefix) {
   auto options = Gloo::Options::create(std::chrono::seconds(60));
   options->threads = 1;  // idle: sends and receives do not use them
   const auto interfaces = process_variable("GLOO_SOCKET_IFNAME");
   options->devices.push_back(interfaces ? Gloo::createDeviceForInterface(split_at(*interfaces, ',').front())
-                                        : Gloo::createDeviceForHostname(job.address));
-  const auto store = c10::make_intrusive<c10d::PrefixStore>(text("gloo{}", job.groups_made++), job.store);
-  return c10::make_intrusive<Gloo>(store, job.rank, job.size, options);
+                                        : Gloo::createDeviceForHostname(network.address));
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(prefix, network.store);
+  return c10::make_intrusive<Gloo>(store, team.rank(), team.size(), options);
 }
 
 class GlooGroup final : public Group {
  public:
-  GlooGroup(Job& job, const GroupOptions& options)
-      : job_(job), received_(View::allocate(c10::kCPU, DType::byte, options.largest_bytes)) {
-    guarded([&] { gloo_ = connect(job); });
-    aborter_ = job.watchdog->on_tick([this] {
-      if (!job_.watchdog->failed()) return;
+  GlooGroup(const Team& team, const GroupOptions& options)
+      : team_(team), received_(View::allocate(c10::kCPU, DType::byte, options.largest_bytes)) {
+    const std::string prefix = "gloo-" + team.broadcast(options.start_up(), random_token());
+    guarded([&] { gloo_ = connect(team, options.network, prefix); });
+    aborter_ = team.watchdog().on_tick([this] {
+      if (!team_.watchdog().failed()) return;
       const std::scoped_lock lock(mutex_);
       for (const auto& work : under_way_) work->abort();
     });
@@ -37,19 +40,20 @@ class GlooGroup final : public Group {
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
     const View received = received_.part(0, whole.bytes()).as(whole.dtype);
-    exchange([&](int peer) { return whole.shard(peer, job_.size); },
-             [&](int peer) { return received.shard(peer, job_.size); });
-    const Pieces pieces{job_.size, job_.rank, whole.shard(job_.rank, job_.size), received, sum.shard.count};
+    exchange([&](int peer) { return whole.shard(peer, team_.size()); },
+             [&](int peer) { return received.shard(peer, team_.size()); });
+    const Pieces pieces{team_.size(), team_.rank(), whole.shard(team_.rank(), team_.size()), received,
+                        sum.shard.count};
     *sum.partials.get<double>() = kernels::cpu::accumulate(accumulate_args(sum.shard, sum.add, pieces));
   }
 
   void all_gather(const View& whole) override {
-    exchange([&](int /*peer*/) { return whole.shard(job_.rank, job_.size); },
-             [&](int peer) { return whole.shard(peer, job_.size); });
+    exchange([&](int /*peer*/) { return whole.shard(team_.rank(), team_.size()); },
+             [&](int peer) { return whole.shard(peer, team_.size()); });
   }
 
   void broadcast(const View& bytes) override {
-    exchange([&](int /*peer*/) { return job_.rank == 0 ? bytes : View(); },
+    exchange([&](int /*peer*/) { return team_.rank() == 0 ? bytes : View(); },
              [&](int peer) { return peer == 0 ? bytes : View(); });
   }
 
@@ -63,23 +67,23 @@ class GlooGroup final : public Group {
     try {
       work();
     } catch (const std::exception&) {
-      job_.watchdog->blame(Failure::current().message);
+      team_.watchdog().blame(Failure::current().message);
     }
   }
 
   void exchange(c10::function_ref<View(int)> outgoing, c10::function_ref<View(int)> incoming) {
-    job_.watchdog->check();
+    team_.watchdog().check();
     guarded([&] {
       std::unique_lock lock(mutex_);
       // Each rank starts with its own neighbour, so that no rank is everyone's first.
-      for (int n = 1; n < job_.size; ++n) {
-        const int peer = (job_.rank + job_.size - n) % job_.size;
+      for (int n = 1; n < team_.size(); ++n) {
+        const int peer = (team_.rank() + team_.size() - n) % team_.size();
         if (auto tensors = as_bytes(incoming(peer)); !tensors.empty()) {
           under_way_.push_back(gloo_->recv(tensors, peer, 0));
         }
       }
-      for (int n = 1; n < job_.size; ++n) {
-        const int peer = (job_.rank + n) % job_.size;
+      for (int n = 1; n < team_.size(); ++n) {
+        const int peer = (team_.rank() + n) % team_.size();
         if (auto tensors = as_bytes(outgoing(peer)); !tensors.empty()) {
           under_way_.push_back(gloo_->send(tensors, peer, 0));
         }
@@ -99,7 +103,7 @@ class GlooGroup final : public Group {
     return {view.as(DType::byte).tensor()};
   }
 
-  Job& job_;
+  Team team_;
   View received_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::mutex mutex_;
@@ -109,8 +113,8 @@ class GlooGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> gloo_group(Job& job, const GroupOptions& options) {
-  return std::make_unique<GlooGroup>(job, options);
+std::unique_ptr<Group> gloo_group(const Team& team, const GroupOptions& options) {
+  return std::make_unique<GlooGroup>(team, options);
 }
 
 }  // namespace shardline

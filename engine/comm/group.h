@@ -1,8 +1,10 @@
 // The three collectives that the engine needs, on whichever transport suits the job.
 #pragma once
 
-#include "engine/comm/job.h"
-#include "engine/runtime/kernels.h"
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "engine/device/kernels.h"
+#include "engine/host/team.h"
 
 namespace shardline {
 
@@ -22,23 +24,35 @@ class Group {
   [[nodiscard]] virtual std::int64_t scratch_bytes() const = 0;
 };
 
+/// How a team's ranks reach each other.
+struct Network {
+  c10::intrusive_ptr<c10d::Store> store;
+  std::string address = "127.0.0.1";  ///< Where the other ranks can reach this one.
+  bool one_machine = true;
+  bool shares_devices = false;  ///< Some ranks are on the same GPU.
+};
+
 struct GroupOptions {
+  Network network;
   std::int64_t largest_bytes;  ///< Of any `whole` that is reduced.
   double timeout;
   bool reduce_in_fp32 = false;
+
+  /// For the host collectives that make the group.
+  [[nodiscard]] Call start_up() const { return {"start-up", timeout}; }
 };
 
-// Making a group is collective.
+// Making a group is collective over its team.
 
 /// For host memory: shared memory where all ranks can map it, else Gloo. SHARDLINE_TRANSPORT=gloo
 /// forces Gloo.
-std::unique_ptr<Group> host_group(Job& job, const GroupOptions& options);
-std::unique_ptr<Group> gloo_group(Job& job, const GroupOptions& options);
+std::unique_ptr<Group> host_group(const Team& team, const GroupOptions& options);
+std::unique_ptr<Group> gloo_group(const Team& team, const GroupOptions& options);
 /// Null on all ranks unless all can map the memory.
-std::unique_ptr<Group> shared_memory_group(Job& job, const GroupOptions& options);
+std::unique_ptr<Group> shared_memory_group(const Team& team, const GroupOptions& options);
 
 /// Carries device memory through a host group, for ranks that share a GPU, which NCCL refuses.
 /// The host waits for every collective.
-std::unique_ptr<Group> staged_group(Job& job, Kernels& kernels, const GroupOptions& options);
+std::unique_ptr<Group> staged_group(const Team& team, Kernels& kernels, const GroupOptions& options);
 
 }  // namespace shardline

@@ -1,6 +1,6 @@
 #include "engine/comm/group.h"
-#include "engine/plan/text.h"
-#include "engine/runtime/launcher.h"
+#include "engine/util/environment.h"
+#include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
 
 namespace shardline {
@@ -20,10 +20,10 @@ class LoneGroup final : public Group {
 
 class StagedGroup final : public Group {
  public:
-  StagedGroup(Job& job, Kernels& kernels, const GroupOptions& options)
-      : job_(job),
+  StagedGroup(const Team& team, Kernels& kernels, const GroupOptions& options)
+      : team_(team),
         kernels_(kernels),
-        host_(host_group(job, options)),
+        host_(host_group(team, options)),
         name_(text("{} through the host", host_->name())) {}
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
@@ -36,7 +36,7 @@ class StagedGroup final : public Group {
 
   void all_gather(const View& whole) override {
     const View copy = View::allocate(c10::kCPU, whole.dtype, whole.count);
-    copy.shard(job_.rank, job_.size).tensor().copy_(whole.shard(job_.rank, job_.size).tensor());
+    copy.shard(team_.rank(), team_.size()).tensor().copy_(whole.shard(team_.rank(), team_.size()).tensor());
     host_->all_gather(copy);
     whole.tensor().copy_(copy.tensor());
   }
@@ -51,7 +51,7 @@ class StagedGroup final : public Group {
   [[nodiscard]] std::int64_t scratch_bytes() const override { return 0; }  // none on the device
 
  private:
-  Job& job_;
+  Team team_;
   Kernels& kernels_;
   std::unique_ptr<Group> host_;
   std::string name_;
@@ -59,23 +59,23 @@ class StagedGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> host_group(Job& job, const GroupOptions& options) {
+std::unique_ptr<Group> host_group(const Team& team, const GroupOptions& options) {
   const std::string transport = process_variable("SHARDLINE_TRANSPORT").value_or("auto");
-  const auto asked = job.watchdog->exchange("start-up", transport, options.timeout);
-  for (const std::string& name : asked) {
-    if (name != "auto" && name != "gloo") {
-      throw std::invalid_argument(text("SHARDLINE_TRANSPORT must be auto or gloo, not '{}'", name));
-    }
+  const bool known = transport == "auto" || transport == "gloo";
+  const Reduced asked =
+      team.reduce(options.start_up(), {.flags = {transport == "gloo"}, .note = known ? "" : transport});
+  if (asked.note_from >= 0) {
+    throw std::invalid_argument(text("SHARDLINE_TRANSPORT must be auto or gloo, not '{}'", asked.note));
   }
-  if (job.size == 1) return std::make_unique<LoneGroup>();
-  if (job.one_machine && std::ranges::find(asked, "gloo") == asked.end()) {
-    if (auto group = shared_memory_group(job, options)) return group;
+  if (team.size() == 1) return std::make_unique<LoneGroup>();
+  if (options.network.one_machine && !asked.flags.front()) {
+    if (auto group = shared_memory_group(team, options)) return group;
   }
-  return gloo_group(job, options);
+  return gloo_group(team, options);
 }
 
-std::unique_ptr<Group> staged_group(Job& job, Kernels& kernels, const GroupOptions& options) {
-  return std::make_unique<StagedGroup>(job, kernels, options);
+std::unique_ptr<Group> staged_group(const Team& team, Kernels& kernels, const GroupOptions& options) {
+  return std::make_unique<StagedGroup>(team, kernels, options);
 }
 
 }  // namespace shardline

@@ -10,8 +10,8 @@
 
 #include <future>
 
-#include "engine/plan/text.h"
-#include "engine/runtime/streams.h"
+#include "engine/util/clock.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {
@@ -51,32 +51,32 @@ std::future<void> end_in_background(ncclComm_t comm, c10::Device device, bool he
 /// and every call into it holds the mutex.
 class NcclGroup final : public Group {
  public:
-  NcclGroup(Job& job, Kernels& kernels, const GroupOptions& options) : job_(job), kernels_(kernels) {
+  NcclGroup(const Team& team, Kernels& kernels, const GroupOptions& options)
+      : team_(team), kernels_(kernels) {
     if (options.reduce_in_fp32) received_ = kernels.allocate(DType::byte, options.largest_bytes);
     ncclUniqueId id{};
-    job.together("start-up", options.timeout, [&] {
-      const ncclResult_t result = job.rank == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
+    team.together(options.start_up(), [&] {
+      const ncclResult_t result = team.rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
       TORCH_CHECK(result == ncclSuccess, "NCCL did not start: ", ncclGetErrorString(result));
     });
-    job.watchdog->exchange("start-up", std::string(id.internal, sizeof id.internal), options.timeout)
-        .front()
+    team.broadcast(options.start_up(), std::string(id.internal, sizeof id.internal))
         .copy(id.internal, sizeof id.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    const c10::cuda::CUDAGuard on_device(job.device);
-    watcher_ = job.watchdog->on_tick([this] { watch(); });
+    const c10::cuda::CUDAGuard on_device(kernels.device());
+    watcher_ = team.watchdog().on_tick([this] { watch(); });
     try {
-      call([&] { return ncclCommInitRankConfig(&comm_, job.size, id, job.rank, &config); });
+      call([&] { return ncclCommInitRankConfig(&comm_, team.size(), id, team.rank(), &config); });
     } catch (...) {
       close(false);
       throw;
     }
   }
 
-  ~NcclGroup() override { close(!job_.watchdog->failed()); }
+  ~NcclGroup() override { close(!team_.watchdog().failed()); }
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
-    const View own = whole.shard(job_.rank, job_.size);
+    const View own = whole.shard(team_.rank(), team_.size());
     const ncclDataType_t type = nccl_type(whole.dtype);
     if (!received_.defined() || whole.dtype == sum.shard.dtype) {
       launch([&](cudaStream_t stream) {
@@ -87,18 +87,18 @@ class NcclGroup final : public Group {
     const View received = received_.part(0, whole.bytes()).as(whole.dtype);
     launch([&](cudaStream_t stream) {
       ncclGroupStart();
-      for (int peer = 0; peer < job_.size; ++peer) {
-        if (peer == job_.rank) continue;
-        ncclSend(whole.shard(peer, job_.size).data, own.count, type, peer, comm_, stream);
-        ncclRecv(received.shard(peer, job_.size).data, own.count, type, peer, comm_, stream);
+      for (int peer = 0; peer < team_.size(); ++peer) {
+        if (peer == team_.rank()) continue;
+        ncclSend(whole.shard(peer, team_.size()).data, own.count, type, peer, comm_, stream);
+        ncclRecv(received.shard(peer, team_.size()).data, own.count, type, peer, comm_, stream);
       }
       return ncclGroupEnd();  // also returns the first error of the calls above
     });
-    kernels_.accumulate(sum, {job_.size, job_.rank, own, received, own.count});
+    kernels_.accumulate(sum, {team_.size(), team_.rank(), own, received, own.count});
   }
 
   void all_gather(const View& whole) override {
-    const View own = whole.shard(job_.rank, job_.size);
+    const View own = whole.shard(team_.rank(), team_.size());
     launch([&](cudaStream_t stream) {
       return ncclAllGather(own.data, whole.data, own.bytes(), ncclUint8, comm_, stream);
     });
@@ -115,7 +115,8 @@ class NcclGroup final : public Group {
 
  private:
   void end(bool healthy) {
-    if (comm_ != nullptr) ended_ = end_in_background(std::exchange(comm_, nullptr), job_.device, healthy);
+    if (comm_ != nullptr)
+      ended_ = end_in_background(std::exchange(comm_, nullptr), kernels_.device(), healthy);
   }
 
   void close(bool healthy) {
@@ -127,27 +128,27 @@ class NcclGroup final : public Group {
   /// Returns once NCCL has put the call's kernels on their stream, not once they have run.
   void call(c10::function_ref<ncclResult_t()> start) {
     std::unique_lock lock(mutex_);
-    job_.watchdog->check();  // after a fault there is no communicator
+    team_.watchdog().check();  // after a fault there is no communicator
     ncclResult_t state = start();
     for (double polled = seconds_now(); state == ncclInProgress;) {
       lock.unlock();
       std::this_thread::yield();
       if (seconds_now() - polled > 0.05) {
         polled = seconds_now();
-        job_.watchdog->poll();
+        team_.watchdog().poll();
       }
       lock.lock();
-      job_.watchdog->check();
+      team_.watchdog().check();
       ncclCommGetAsyncError(comm_, &state);
     }
     if (state == ncclSuccess) return;
     const std::string symptom = describe(state);
     lock.unlock();
-    job_.watchdog->blame(symptom);
+    team_.watchdog().blame(symptom);
   }
 
   void launch(c10::function_ref<ncclResult_t(cudaStream_t)> start) {
-    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(job_.device.index());
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(kernels_.device().index());
     call([&] { return start(stream); });
     const std::scoped_lock lock(mutex_);
     latest_->record(stream);
@@ -165,26 +166,26 @@ class NcclGroup final : public Group {
     std::unique_lock lock(mutex_);
     if (comm_ == nullptr) return;
     try {
-      c10::cuda::set_device(job_.device.index());
-      if (job_.watchdog->failed()) return end(false);
+      c10::cuda::set_device(kernels_.device().index());
+      if (team_.watchdog().failed()) return end(false);
       ncclResult_t state = ncclSuccess;
       ncclCommGetAsyncError(comm_, &state);
       // A dead peer shows here first, so the hub gets three seconds to name it.
       if ((state != ncclSuccess && state != ncclInProgress) && ++broken_ticks_ > 30) {
-        job_.watchdog->fail_without_waiting("could not communicate: " + describe(state));
+        team_.watchdog().fail_without_waiting("could not communicate: " + describe(state));
       }
       if (!watched_->query()) {
-        job_.watchdog->still_waiting();
+        team_.watchdog().still_waiting();
       } else if (std::exchange(launched_since_, false)) {
         std::swap(watched_, latest_);
       }
     } catch (const c10::Error& error) {
-      job_.watchdog->fail_without_waiting(text("lost its GPU: {}", error.what_without_backtrace()));
+      team_.watchdog().fail_without_waiting(text("lost its GPU: {}", error.what_without_backtrace()));
       end(false);
     }
   }
 
-  Job& job_;
+  Team team_;
   Kernels& kernels_;
   View received_;
   std::mutex mutex_;
@@ -199,8 +200,8 @@ class NcclGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> nccl_group(Job& job, Kernels& kernels, const GroupOptions& options) {
-  return std::make_unique<NcclGroup>(job, kernels, options);
+std::unique_ptr<Group> nccl_group(const Team& team, Kernels& kernels, const GroupOptions& options) {
+  return std::make_unique<NcclGroup>(team, kernels, options);
 }
 
 }  // namespace shardline

@@ -4,6 +4,6 @@
 
 namespace shardline {
 
-std::unique_ptr<Group> nccl_group(Job& job, Kernels& kernels, const GroupOptions& options);
+std::unique_ptr<Group> nccl_group(const Team& team, Kernels& kernels, const GroupOptions& options);
 
 }  // namespace shardline

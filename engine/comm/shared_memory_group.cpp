@@ -10,7 +10,8 @@
 #include <filesystem>
 
 #include "engine/comm/group.h"
-#include "engine/plan/text.h"
+#include "engine/util/descriptor.h"
+#include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
 
 namespace shardline {
@@ -33,8 +34,8 @@ struct Layout {
 
 class SharedMemoryGroup final : public Group {
  public:
-  SharedMemoryGroup(Job& job, Layout layout, std::shared_ptr<std::byte> memory)
-      : job_(job), layout_(layout), memory_(std::move(memory)) {}
+  SharedMemoryGroup(const Team& team, Layout layout, std::shared_ptr<std::byte> memory)
+      : team_(team), layout_(layout), memory_(std::move(memory)) {}
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
     const std::int64_t size = kernels::size_of(whole.dtype);
@@ -43,26 +44,26 @@ class SharedMemoryGroup final : public Group {
       const std::int64_t count = std::min(layout_.piece / size, sum.shard.count - at);
       const auto piece = [&](int rank) { return whole.data + (rank * sum.shard.count + at) * size; };
       for_peers([&](int peer) {
-        std::memcpy(outbox(job_.rank) + peer * layout_.piece, piece(peer), count * size);
+        std::memcpy(outbox(team_.rank()) + peer * layout_.piece, piece(peer), count * size);
       });
-      const std::byte* inbox = outbox(0) + job_.rank * layout_.piece;
+      const std::byte* inbox = outbox(0) + team_.rank() * layout_.piece;
       meet();
       squares +=
-          kernels::cpu::accumulate({whole.dtype, sum.shard.part(at, count).data, count, sum.add, job_.size,
-                                    job_.rank, piece(job_.rank), inbox, layout_.outbox() / size});
+          kernels::cpu::accumulate({whole.dtype, sum.shard.part(at, count).data, count, sum.add, team_.size(),
+                                    team_.rank(), piece(team_.rank()), inbox, layout_.outbox() / size});
     }
     *sum.partials.get<double>() = squares;
   }
 
   void all_gather(const View& whole) override {
-    const std::int64_t shard = whole.bytes() / job_.size;
+    const std::int64_t shard = whole.bytes() / team_.size();
     for (std::int64_t at = 0; at < shard; at += layout_.piece) {
       const std::int64_t bytes = std::min(layout_.piece, shard - at);
       // This is the piece that a reduce leaves unused.
       const auto slot = [&, first = outbox(0)](int rank) {
         return first + rank * (layout_.outbox() + layout_.piece);
       };
-      std::memcpy(slot(job_.rank), whole.data + job_.rank * shard + at, bytes);
+      std::memcpy(slot(team_.rank()), whole.data + team_.rank() * shard + at, bytes);
       meet();
       for_peers([&](int peer) { std::memcpy(whole.data + peer * shard + at, slot(peer), bytes); });
     }
@@ -72,19 +73,19 @@ class SharedMemoryGroup final : public Group {
     for (std::int64_t at = 0; at < bytes.bytes(); at += layout_.outbox()) {
       const std::int64_t count = std::min(layout_.outbox(), bytes.bytes() - at);
       std::byte* box = outbox(0);
-      if (job_.rank == 0) std::memcpy(box, bytes.data + at, count);
+      if (team_.rank() == 0) std::memcpy(box, bytes.data + at, count);
       meet();
-      if (job_.rank != 0) std::memcpy(bytes.data + at, box, count);
+      if (team_.rank() != 0) std::memcpy(bytes.data + at, box, count);
     }
   }
 
   [[nodiscard]] std::string_view name() const override { return "shared memory"; }
-  [[nodiscard]] std::int64_t scratch_bytes() const override { return layout_.bytes() / job_.size; }
+  [[nodiscard]] std::int64_t scratch_bytes() const override { return layout_.bytes() / team_.size(); }
 
  private:
   template <class Visit>
   void for_peers(const Visit& visit) const {
-    for (int n = 1; n < job_.size; ++n) visit((job_.rank + n) % job_.size);
+    for (int n = 1; n < team_.size(); ++n) visit((team_.rank() + n) % team_.size());
   }
 
   [[nodiscard]] std::uint32_t& counter(int rank) const {
@@ -92,24 +93,24 @@ class SharedMemoryGroup final : public Group {
   }
 
   [[nodiscard]] std::byte* outbox(int rank) const {
-    return memory_.get() + job_.size * kLine + (round_ % 2 * job_.size + rank) * layout_.outbox();
+    return memory_.get() + team_.size() * kLine + (round_ % 2 * team_.size() + rank) * layout_.outbox();
   }
 
   void meet() {
     const std::uint32_t before = round_++;
-    std::atomic_ref(counter(job_.rank)).store(round_, std::memory_order_release);
-    ::syscall(SYS_futex, &counter(job_.rank), FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    std::atomic_ref(counter(team_.rank())).store(round_, std::memory_order_release);
+    ::syscall(SYS_futex, &counter(team_.rank()), FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
     // Sleeping, not spinning: the core is wanted for compute.
     for_peers([&](int peer) {
       while (std::atomic_ref(counter(peer)).load(std::memory_order_acquire) == before) {
-        job_.watchdog->check();
+        team_.watchdog().check();
         const timespec patience{0, 50'000'000};
         ::syscall(SYS_futex, &counter(peer), FUTEX_WAIT, before, &patience, nullptr, 0);
       }
     });
   }
 
-  Job& job_;
+  Team team_;
   Layout layout_;
   std::shared_ptr<std::byte> memory_;
   std::uint32_t round_ = 0;
@@ -123,12 +124,12 @@ std::shared_ptr<std::byte> map(const Descriptor& file, std::int64_t bytes) {
 
 }  // namespace
 
-std::unique_ptr<Group> shared_memory_group(Job& job, const GroupOptions& options) {
+std::unique_ptr<Group> shared_memory_group(const Team& team, const GroupOptions& options) {
   const std::int64_t round = std::min(options.largest_bytes / 2, kLargestRound);
-  const Layout layout{job.size, std::max<std::int64_t>(round / job.size / kLine, 16) * kLine};
+  const Layout layout{team.size(), std::max<std::int64_t>(round / team.size() / kLine, 16) * kLine};
   Descriptor file;
   std::vector<std::string> offer;  // the file's path, and its name
-  if (job.rank == 0) {
+  if (team.rank() == 0) {
     const std::string name = "shardline-" + random_token();
     file = Descriptor(::memfd_create(name.c_str(), MFD_CLOEXEC));
     // Reserving the pages now turns a shortage into a fallback, instead of a bus error later.
@@ -136,9 +137,9 @@ std::unique_ptr<Group> shared_memory_group(Job& job, const GroupOptions& options
       offer = {text("/proc/{}/fd/{}", ::getpid(), file.get()), name};
     }
   }
-  offer = job.watchdog->exchange("start-up", offer, options.timeout).front();
+  offer = team.broadcast(options.start_up(), offer);
   if (offer.empty()) return nullptr;
-  if (job.rank != 0) {
+  if (team.rank() != 0) {
     // In another process namespace the same path is some other process's file.
     std::error_code error;
     if (std::filesystem::read_symlink(offer[0], error).string().find(offer[1]) != std::string::npos) {
@@ -146,9 +147,8 @@ std::unique_ptr<Group> shared_memory_group(Job& job, const GroupOptions& options
     }
   }
   auto memory = file ? map(file, layout.bytes()) : nullptr;
-  const auto mapped = job.watchdog->exchange("start-up", memory ? 1 : 0, options.timeout);
-  if (std::ranges::find(mapped, 0) != mapped.end()) return nullptr;
-  return std::make_unique<SharedMemoryGroup>(job, layout, std::move(memory));
+  if (team.any(options.start_up(), !memory)) return nullptr;
+  return std::make_unique<SharedMemoryGroup>(team, layout, std::move(memory));
 }
 
 }  // namespace shardline

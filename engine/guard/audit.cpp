@@ -2,7 +2,7 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

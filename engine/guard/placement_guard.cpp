@@ -3,8 +3,8 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "engine/plan/text.h"
 #include "engine/shard/ownership.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -60,7 +60,7 @@ void PlacementGuard::check_loose(ModelSource& model, const Options& options, con
     const bool harmless = (tensor.is_cpu() && !loose.is_parameter) || !tensor.is_leaf();
     if (tensor.device() == job.device || harmless || is_ignored(loose.name, options.ignore)) continue;
     throw PlacementError(
-        placement_text(job.rank, job.device,
+        placement_text(job.team.rank(), job.device,
                        text("model.{} is on {}.\n{}", loose.name, tensor.device().str(), explain(loose))));
   }
 }
@@ -73,7 +73,7 @@ PlacementGuard::PlacementGuard(ModelSource& model, const Inventory& inventory,
 }
 
 void PlacementGuard::refuse(std::string_view message) const {
-  throw PlacementError(placement_text(job_.rank, job_.device, message));
+  throw PlacementError(placement_text(job_.team.rank(), job_.device, message));
 }
 
 void PlacementGuard::remember(Sightings& sightings, const at::Tensor& tensor) {

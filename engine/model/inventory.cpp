@@ -3,8 +3,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "engine/plan/text.h"
-#include "engine/runtime/kernels.h"
+#include "engine/device/kernels.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -15,7 +15,7 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 void require_movable(const Item& item, const Job& job) {
   if (item.tensor.is_meta()) {
     throw PlacementError(placement_text(
-        job.rank, job.device,
+        job.team.rank(), job.device,
         text("model.{} is on meta, and has no values to move.\nMaterialise the model before wrapping "
              "it, as with to_empty() and then loading its weights.",
              item.name)));
@@ -173,20 +173,18 @@ std::vector<TensorSpec> Inventory::specs() const {
 
 void Inventory::compare(const Job& job, double timeout) const {
   // Only a digest travels at first: a description is long, and there may be thousands of ranks.
-  const auto digests =
-      job.watchdog->exchange("ShardedEngine()", std::hash<std::string>()(to_wire(description)), timeout);
-  const auto other = static_cast<int>(std::ranges::find_if(digests, [&](auto d) { return d != digests[0]; }) -
-                                      digests.begin());
-  if (other == job.size) return;
-  const auto all = job.watchdog->exchange(
-      "ShardedEngine()", job.rank == 0 || job.rank == other ? description : std::vector<std::string>(),
-      timeout);
-  const auto [ours, theirs] = std::ranges::mismatch(all[0], all[other]);
+  const Call call{"ShardedEngine()", timeout};
+  const int other =
+      job.team.reduce(call, {.digest = std::hash<std::string>()(to_wire(description))}).dissenter;
+  if (other < 0) return;
+  const std::vector<std::string> first = job.team.broadcast(call, description);
+  const std::vector<std::string> differing = job.team.broadcast(call, description, other);
+  const auto [ours, theirs] = std::ranges::mismatch(first, differing);
   throw RankError(
       text("RankError on rank {}: the ranks wrap different things. Rank 0 has {}, where rank {} has {}.\n"
            "Build the same model, optimizer and options on every rank.",
-           job.rank, ours == all[0].end() ? "nothing more" : *ours, other,
-           theirs == all[other].end() ? "nothing more" : *theirs));
+           job.team.rank(), ours == first.end() ? "nothing more" : *ours, other,
+           theirs == differing.end() ? "nothing more" : *theirs));
 }
 
 }  // namespace shardline

@@ -1,9 +1,9 @@
 // A model's tensors, sorted by what the engine does with each.
 #pragma once
 
-#include "engine/comm/job.h"
 #include "engine/model/sources.h"
 #include "engine/plan/plan.h"
+#include "engine/world/job.h"
 
 namespace shardline {
 

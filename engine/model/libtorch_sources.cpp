@@ -7,7 +7,7 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

@@ -1,6 +1,7 @@
 #include "engine/optim/agreement.h"
 
-#include "engine/plan/text.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {

@@ -3,6 +3,7 @@
 
 #include "engine/optim/shard_optimizer.h"
 #include "engine/shard/passes.h"
+#include "engine/util/failure.h"
 
 namespace shardline {
 

@@ -11,7 +11,7 @@ Outcome::Outcome(const Control& control) : control_(View::allocate(c10::kCPU, DT
 }
 
 Outcome::Outcome(Communicator& comm, std::int64_t upload_bytes)
-    : watchdog_(comm.job().watchdog.get()),
+    : watchdog_(&comm.job().team.watchdog()),
       upload_(comm.kernels().allocate_pinned(upload_bytes)),
       control_(comm.kernels().allocate_pinned(sizeof(Control))),
       arrived_(comm.make_event()) {}
@@ -56,7 +56,7 @@ void OutcomeLog::catch_up() {
     latest_ = under_way_.front()->get();
     spare_.push_back(under_way_.front());
     // In fp16 a skipped step is how the loss scale finds its level.
-    if (latest_.skipped_in_a_row == 1 && !loss_scaled_ && comm_.job().rank == 0) {
+    if (latest_.skipped_in_a_row == 1 && !loss_scaled_ && comm_.job().team.rank() == 0) {
       TORCH_WARN("shardline skipped a step on all ranks, because its gradients were not finite.");
     }
   }

@@ -1,6 +1,6 @@
 #include "engine/optim/shard_optimizer.h"
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/math.h"
 
@@ -84,7 +84,7 @@ void ShardOptimizer::activate(int bucket, int moments) {
         comm_.kernels().zeros(dtype == DType::bf16 ? DType::bf16 : DType::f32, plan.shard_size(bucket));
   }
   std::vector<kernels::Segment> segments;
-  for (const Slice& slice : plan.owned(bucket, comm_.job().rank)) {
+  for (const Slice& slice : plan.owned(bucket, comm_.job().team.rank())) {
     segments.push_back({slice.offset + slice.padded, slice.parameter});
   }
   state.segments = comm_.kernels().allocate(DType::byte, bytes_of(segments));

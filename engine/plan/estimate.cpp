@@ -2,7 +2,7 @@
 #include <stdexcept>
 
 #include "engine/plan/plan.h"
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 

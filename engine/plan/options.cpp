@@ -3,7 +3,7 @@
 #include <array>
 #include <stdexcept>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

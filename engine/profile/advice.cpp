@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "engine/plan/text.h"
 #include "engine/profile/recording.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 

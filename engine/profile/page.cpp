@@ -3,8 +3,8 @@
 #include <cmath>
 #include <utility>
 
-#include "engine/plan/text.h"
 #include "engine/profile/recording.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

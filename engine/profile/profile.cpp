@@ -1,5 +1,5 @@
 #include "engine/profile/recording.h"
-#include "engine/runtime/files.h"
+#include "engine/util/files.h"
 
 namespace shardline {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/plan/text.h"
 #include "engine/profile/recording.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

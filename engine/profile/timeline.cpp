@@ -2,7 +2,8 @@
 
 #include <array>
 
-#include "engine/plan/text.h"
+#include "engine/util/clock.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -76,12 +77,12 @@ void Timeline::add(Entry entry) {
   const bool ends_step = entry.span.kind == SpanKind::step;
   entries_.push_back(std::move(entry));
   if (ends_step) in_whole_steps_ = entries_.size();
-  if (entries_.size() >= span_limit(job_.size)) recording_ = false;
+  if (entries_.size() >= span_limit(job_.team.size())) recording_ = false;
 }
 
 void Timeline::start() {
-  if (open_) throw Error(text("rank {} is profiling already. End that profile first.", job_.rank));
-  entries_.reserve(span_limit(job_.size));
+  if (open_) throw Error(text("rank {} is profiling already. End that profile first.", job_.team.rank()));
+  entries_.reserve(span_limit(job_.team.size()));
   step_began_ = mark(Lane::compute);
   recording_ = open_ = true;
 }
@@ -107,7 +108,8 @@ std::vector<Span> Timeline::finish() {
   // With the device idle, this event and the host's clock show the same moment.
   const std::shared_ptr<Event> anchor = mark(Lane::compute);
   anchor->synchronize();
-  const double now = 1e3 * (seconds_now() + (job_.one_machine ? 0 : job_.watchdog->clock_offset()));
+  const double now =
+      1e3 * (seconds_now() + (job_.network.one_machine ? 0 : job_.team.watchdog().clock_offset()));
   std::vector<Span> spans;
   for (auto& [span, begin, end] : entries) {
     span.begin = now - begin->milliseconds_until(*anchor);

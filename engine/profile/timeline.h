@@ -5,8 +5,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "engine/comm/backend.h"
 #include "engine/profile/recording.h"
+#include "engine/world/job.h"
 
 namespace shardline {
 

@@ -6,10 +6,12 @@ Communicator::Communicator(std::shared_ptr<Job> job, const Options& options, std
     : job_(std::move(job)),
       timeout_(options.timeout),
       serial_(options.overlap == Overlap::none),
-      largest_bytes_(std::max(largest_bytes, job_->size * kernels::kPack * kernels::size_of(DType::f64))),
-      streams_(job_->backend->make_streams(*job_)),
-      kernels_(job_->backend->make_kernels(*job_)),
-      group_(job_->backend->make_group(*job_, *kernels_, {largest_bytes_, timeout_, options.reduce_in_fp32})),
+      largest_bytes_(
+          std::max(largest_bytes, job_->team.size() * kernels::kPack * kernels::size_of(DType::f64))),
+      streams_(job_->backend->make_streams(job_->device, job_->team.watchdog())),
+      kernels_(job_->backend->make_kernels(job_->device, job_->team.rank())),
+      group_(job_->backend->make_group(job_->team, *kernels_,
+                                       {job_->network, largest_bytes_, timeout_, options.reduce_in_fp32})),
       timeline_(*job_, *streams_),
       issued_(make_event()),
       broadcast_(make_event()) {}
@@ -24,14 +26,15 @@ void Communicator::enter(const char* call) {
 void Communicator::launch(SpanKind kind, int bucket, const View& operand, Event& done,
                           std::function<void()> work) {
   kernels_->require(name_of(kind), {&operand});
-  job_->watchdog->launching(call_, timeout_);
+  job_->team.watchdog().launching(call_, timeout_);
   std::optional<Timeline::Scope> standing;
   if (serial_) standing.emplace(timeline_, SpanKind::wait);
   issued_->record(Lane::compute);
   // Compute may still be writing what the collective reads, or reading what it overwrites.
   issued_->block(Lane::comm);
   {
-    const Timeline::Scope span(timeline_, kind, bucket, operand.bytes() / job_->size * (job_->size - 1));
+    const Timeline::Scope span(timeline_, kind, bucket,
+                               operand.bytes() / job_->team.size() * (job_->team.size() - 1));
     streams_->enqueue(std::move(work));
   }
   done.record(Lane::comm);
@@ -50,7 +53,7 @@ void Communicator::all_gather(int bucket, const View& whole, Event& done) {
 }
 
 void Communicator::broadcast(const View& view) {
-  if (job_->size == 1 || view.count == 0) return;
+  if (job_->team.size() == 1 || view.count == 0) return;
   launch(SpanKind::broadcast, -1, view, *broadcast_,
          [this, view] { group_->broadcast(view.as(DType::byte)); });
   // The caller reads the result, or frees the memory.

@@ -28,9 +28,9 @@ class Communicator {
 
   template <class T>
   std::vector<T> exchange(const T& value) {
-    return job_->watchdog->exchange(call_, value, timeout_);
+    return job_->team.all_gather({call_, timeout_}, value);
   }
-  void together(const std::function<void()>& work) { job_->together(call_, timeout_, work); }
+  void together(const std::function<void()>& work) { job_->team.together({call_, timeout_}, work); }
 
   [[nodiscard]] std::unique_ptr<Event> make_event() { return streams_->make_event(false); }
   [[nodiscard]] Job& job() const { return *job_; }

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace at::autocast {
 TORCH_API void clear_cache();  // its header brings in every operator
@@ -40,7 +40,7 @@ FlatParameters::FlatParameters(const Inventory& inventory, const Plan& plan, Com
         {item, item.tensor.sizes().vec(), order, strides_for(item.tensor.sizes(), order), {}, {}});
   }
   for (int b = 0; b < plan.bucket_count(); ++b) {
-    for (const Slice& slice : plan.owned(b, comm.job().rank)) {
+    for (const Slice& slice : plan.owned(b, comm.job().team.rank())) {
       if (slice.count > 0) parameters_[slice.parameter].owned.push_back({slice, b});
     }
   }
@@ -79,7 +79,7 @@ void FlatParameters::fill_bucket(int b, const std::function<void(int, const at::
   // Rank 0's weights travel in fp32 where the master needs more bits than the working copy has.
   const bool rounds = kernels::extra_size_of(layout.dtype) > 0 && trainable(b);
   const View values = rounds ? comm_.kernels().allocate(DType::f32, layout.size) : bucket(b);
-  if (job.rank == 0) {
+  if (job.team.rank() == 0) {
     comm_.kernels().zero(values);
     for (const Slice& slice : layout.slices) {
       const Parameter& parameter = parameters_[slice.parameter];
@@ -91,7 +91,7 @@ void FlatParameters::fill_bucket(int b, const std::function<void(int, const at::
   comm_.broadcast(values);
   if (!rounds) return;
   bucket(b).tensor().copy_(values.tensor());
-  keep_master(b, values.shard(job.rank, job.size).tensor());
+  keep_master(b, values.shard(job.team.rank(), job.team.size()).tensor());
 }
 
 at::Tensor FlatParameters::home_tensor(int p) const {
@@ -123,7 +123,9 @@ View FlatParameters::bucket(int b) const {
   return blocks_[bucket.block].part(bucket.offset, bucket.size);
 }
 
-View FlatParameters::shard(int b) const { return bucket(b).shard(comm_.job().rank, comm_.job().size); }
+View FlatParameters::shard(int b) const {
+  return bucket(b).shard(comm_.job().team.rank(), comm_.job().team.size());
+}
 
 bool FlatParameters::trainable(int b) const {
   return std::ranges::any_of(plan_.bucket(b).slices, [&](const Slice& slice) {

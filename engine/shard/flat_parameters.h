@@ -2,8 +2,8 @@
 
 #include <unordered_map>
 
+#include "engine/dispatch/dispatch.h"
 #include "engine/model/inventory.h"
-#include "engine/runtime/dispatch.h"
 #include "engine/shard/communicator.h"
 
 namespace shardline {

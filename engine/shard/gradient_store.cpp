@@ -34,7 +34,7 @@ View GradientStore::open(int b) {
   state.written.assign(bucket.slices.size(), holds_sum);
   if (holds_sum) {
     // New gradients go on top of our shard's sum. The rest was sent, and must not count twice.
-    const std::int64_t begin = state.shard.count * comm_.job().rank;
+    const std::int64_t begin = state.shard.count * comm_.job().team.rank();
     const std::int64_t end = begin + state.shard.count;
     comm_.kernels().zero(whole.part(0, begin));
     comm_.kernels().zero(whole.part(end, whole.count - end));
@@ -74,7 +74,7 @@ const View& GradientStore::gather_norms() {
   // On the comm lane this follows the reduces with no wait of its own.
   comm_.launch(SpanKind::norm, -1, norms_, *comm_done_, [this, stale = std::move(stale)] {
     for (const View& view : stale) comm_.kernels().zero(view);
-    comm_.kernels().total(partials_, scratch_, norms_.shard(comm_.job().rank, plan_.ranks()));
+    comm_.kernels().total(partials_, scratch_, norms_.shard(comm_.job().team.rank(), plan_.ranks()));
     comm_.group().all_gather(norms_);
   });
   // The decision reads the norms, and the update reads the shards that the reduces wrote.
@@ -89,7 +89,7 @@ void GradientStore::discard(int parameter) {
   for (const SliceIndex at : plan_.slices_of(parameter)) {
     if (is_open(at.bucket)) comm_.kernels().zero(claim(at).view);
     if (!is_summed(at.bucket)) continue;
-    for (const Slice& slice : plan_.owned(at.bucket, comm_.job().rank)) {
+    for (const Slice& slice : plan_.owned(at.bucket, comm_.job().team.rank())) {
       if (slice.parameter == parameter) {
         comm_.kernels().zero(shard(at.bucket).part(slice.offset, slice.padded));
       }

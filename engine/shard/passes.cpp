@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 
@@ -18,6 +18,8 @@ struct RunningBackward {
   std::map<std::int64_t, std::weak_ptr<Passes*>> engines;
 };
 
+std::weak_ptr<RunningBackward> running_backward;
+
 Passes::Passes(std::int64_t engine, const FlatParameters& parameters, Replicas& replicas, Reducer& reducer,
                Gatherer& gatherer, Communicator& comm, bool loss_scaled, std::function<void()> on_graph)
     : engine_(engine),
@@ -29,7 +31,7 @@ Passes::Passes(std::int64_t engine, const FlatParameters& parameters, Replicas& 
       loss_scaled_(loss_scaled),
       on_graph_(std::move(on_graph)) {
   const View cell = comm.kernels().zeros(DType::f64, 2);
-  const int rank = comm.job().rank;
+  const int rank = comm.job().team.rank();
   for (int p = 0; p < parameters.count(); ++p) {
     placeholders_.emplace_back(
         parameters[p].tensor, cell,
@@ -72,7 +74,7 @@ void Passes::in_hook(const Work& work) {
     comm_.enter("backward()");
     work();
   } catch (...) {
-    if (!comm_.job().watchdog->failed()) throw;
+    if (!comm_.job().team.watchdog().failed()) throw;
     deferred_ = std::current_exception();
   }
 }
@@ -111,7 +113,7 @@ void Passes::begin(const BackwardCall& call) {
 
 void Passes::join(const std::shared_ptr<RunningBackward>& backward, bool leads) {
   backward->engines[leads ? RunningBackward::kLeader : engine_] = self_;
-  comm_.job().backward = backward_ = backward;
+  running_backward = backward_ = backward;
   if (!leads) reducer_.hold();
 }
 
@@ -150,13 +152,13 @@ void Passes::begin_from_hook() {
   begin(call);
   tally_.misscaled = tally_.misscaled || loss_scaled_ || call.loss_scaled;
   span_.emplace(comm_.timeline(), SpanKind::backward, Timeline::Unnested());
-  if (const auto running = comm_.job().backward.lock(); running && !running->engines.empty()) {
+  if (const auto running = running_backward.lock(); running && !running->engines.empty()) {
     return join(running, false);
   }
   // A plain backward is led by the engine that it reaches first, if that is the same on all ranks.
   const Job& job = comm_.job();
   const bool leads =
-      job.engines_made == 1 || std::ranges::count(comm_.exchange(engine_), engine_) == job.size;
+      job.engines_made == 1 || std::ranges::count(comm_.exchange(engine_), engine_) == job.team.size();
   const auto running = std::make_shared<RunningBackward>();
   join(running, leads);
   finish_with_graph(running);

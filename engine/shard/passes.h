@@ -10,6 +10,8 @@
 
 namespace shardline {
 
+struct RunningBackward;
+
 /// The backward passes since the gradients were last cleared.
 struct Tally {
   int passes = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runtime/dispatch.h"
+#include "engine/dispatch/dispatch.h"
 
 namespace shardline {
 

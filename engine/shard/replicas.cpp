@@ -47,7 +47,7 @@ Replicas::Replicas(const Inventory& inventory, Communicator& comm)
 }
 
 void Replicas::broadcast(const std::vector<at::Tensor>& tensors) {
-  if (comm_.job().size == 1) return;
+  if (comm_.job().team.size() == 1) return;
   std::vector<at::Tensor> small;
   std::vector<std::int64_t> sizes;
   std::int64_t total = 0;
@@ -63,9 +63,9 @@ void Replicas::broadcast(const std::vector<at::Tensor>& tensors) {
   if (small.empty()) return;
   if (staging_.count < total) staging_ = comm_.kernels().allocate(DType::byte, total);
   at::Tensor packed = staging_.part(0, total).tensor();
-  if (comm_.job().rank == 0) at::cat_out(packed, small);
+  if (comm_.job().team.rank() == 0) at::cat_out(packed, small);
   comm_.broadcast(staging_.part(0, total));
-  if (comm_.job().rank != 0) at::_foreach_copy_(small, packed.split_with_sizes(sizes));
+  if (comm_.job().team.rank() != 0) at::_foreach_copy_(small, packed.split_with_sizes(sizes));
 }
 
 Replicas::Changes Replicas::changes(const Registry& registry) {
@@ -100,7 +100,7 @@ void Replicas::synchronize(const Changes& on_any_rank) {
 }
 
 void Replicas::average_gradients(const std::vector<const Item*>& outsiders) {
-  if (comm_.job().size == 1) return;
+  if (comm_.job().team.size() == 1) return;
   std::vector<bool> have(outsiders_.size());
   for (const Item* item : outsiders) have[item - outsiders_.data()] = item->tensor.grad().defined();
   const auto everyone = comm_.exchange(have);
@@ -118,18 +118,18 @@ void Replicas::average_gradients(const std::vector<const Item*>& outsiders) {
 void Replicas::average(const View& values) {
   const Job& job = comm_.job();
   Kernels& kernels = comm_.kernels();
-  const std::int64_t unit = job.size * kernels::kPack;
+  const std::int64_t unit = job.team.size() * kernels::kPack;
   const std::int64_t most = comm_.largest_bytes() / kernels::size_of(values.dtype) / unit * unit;
   for (std::int64_t at = 0; at < values.count; at += most) {
     const View part = values.part(at, std::min(most, values.count - at));
     const View whole = kernels.allocate(values.dtype, (part.count + unit - 1) / unit * unit);
-    const Sum sum{kernels.allocate(kernels::wide_of(values.dtype), whole.count / job.size), false,
+    const Sum sum{kernels.allocate(kernels::wide_of(values.dtype), whole.count / job.team.size()), false,
                   kernels.allocate(DType::f64, kernels.partials())};
     kernels.pack(whole, part, false);
     comm_.reduce_scatter(-1, whole, sum, *done_);
     // The division reads the sum.
     comm_.wait(*done_);
-    whole.shard(job.rank, job.size).tensor().copy_(sum.shard.tensor().div_(job.size));
+    whole.shard(job.team.rank(), job.team.size()).tensor().copy_(sum.shard.tensor().div_(job.team.size()));
     comm_.all_gather(-1, whole, *done_);
     // The copy reads the other ranks' shards.
     comm_.wait(*done_);

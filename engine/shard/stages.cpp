@@ -32,7 +32,7 @@ class WholeGradients final : public GradientStore {
 
   View make_shard(const View& whole) override {
     const bool wide = kernels::wide_of(whole.dtype) == whole.dtype;
-    return wide ? whole.shard(comm().job().rank, plan().ranks()) : GradientStore::make_shard(whole);
+    return wide ? whole.shard(comm().job().team.rank(), plan().ranks()) : GradientStore::make_shard(whole);
   }
 
   std::vector<Buffer> buffers_;

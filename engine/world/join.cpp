@@ -7,8 +7,10 @@
 #include <cstdlib>
 
 #include "engine/backend/backends.h"
-#include "engine/plan/text.h"
-#include "engine/runtime/device_choice.h"
+#include "engine/util/environment.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
+#include "engine/world/device_choice.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -32,13 +34,13 @@ struct Process {
 };
 
 void on_process_exit(int status, void* /*unused*/) {
-  if (const Job* job = Process::instance().own_job()) job->watchdog->leave(status);
+  if (const Job* job = Process::instance().own_job()) job->team.watchdog().leave(status);
 }
 
 [[noreturn]] void on_terminate() {
   const Process& process = Process::instance();
   if (const Job* job = process.own_job(); job != nullptr && std::current_exception()) {
-    job->watchdog->fail("ended on an exception: " + Failure::current().message);
+    job->team.watchdog().fail("ended on an exception: " + Failure::current().message);
   }
   process.terminate();
   std::abort();
@@ -58,7 +60,7 @@ double timeout_of(const WorldOptions& options) {
 }
 
 void take_device(Job& job, const JoinOptions& options) {
-  Member& member = job.members[job.rank];
+  Member& member = job.members[job.team.rank()];
   std::string list = options.world.devices;
   std::string source = "the devices option";
   if (list.empty()) list = process_variable(source = "SHARDLINE_DEVICES").value_or("");
@@ -88,7 +90,7 @@ void take_device(Job& job, const JoinOptions& options) {
 
 void check_devices(Job& job, bool may_share) {
   std::map<std::string, int> owners;
-  for (int rank = 0; rank < job.size; ++rank) {
+  for (int rank = 0; rank < job.team.size(); ++rank) {
     const Member& member = job.members[rank];
     const Member& first = job.members.front();
     std::string problem;
@@ -99,29 +101,29 @@ void check_devices(Job& job, bool may_share) {
           first.device, rank, member.host, member.device, member.sources);
     } else if (const auto [owner, fresh] = owners.emplace(member.uuid, rank);
                !fresh && !member.uuid.empty()) {
-      job.shares_devices = true;
+      job.network.shares_devices = true;
       if (may_share) continue;
       problem = text(
           "rank {} ({}) and rank {} ({}) would both use {} on {}.\nStart one rank for each GPU "
           "and check CUDA_VISIBLE_DEVICES, or set share_devices if this is intended.",
           owner->second, job.members[owner->second].device, rank, member.device, member.uuid, member.host);
     }
-    if (!problem.empty()) throw PlacementError(placement_text(job.rank, job.device, problem));
+    if (!problem.empty()) throw PlacementError(placement_text(job.team.rank(), job.device, problem));
   }
 }
 
 void settle_devices(Job& job, const JoinOptions& options, double timeout) {
-  job.together("start-up", timeout, [&] {
+  const Call call{"start-up", timeout};
+  job.team.together(call, [&] {
     try {
       take_device(job, options);
     } catch (const std::invalid_argument& error) {
-      throw PlacementError(text("PlacementError on rank {}: {}.", job.rank, error.what()));
+      throw PlacementError(text("PlacementError on rank {}: {}.", job.team.rank(), error.what()));
     }
   });
-  job.members = job.watchdog->exchange("start-up", job.members[job.rank], timeout);
+  job.members = job.team.all_gather(call, job.members[job.team.rank()]);
   const bool share = options.world.share_devices || process_variable("SHARDLINE_SHARE_DEVICES") == "1";
-  const auto shares = job.watchdog->exchange("start-up", share ? 1 : 0, timeout);
-  check_devices(job, std::ranges::find(shares, 0) == shares.end());
+  check_devices(job, !job.team.any(call, !share));
   // From here on plain "cuda" means this rank's GPU.
   if (!job.device.is_cpu()) c10::impl::VirtualGuardImpl(job.device.type()).setDevice(job.device);
 }
@@ -140,7 +142,7 @@ World join(const JoinOptions& options) {
     const std::string& asked = options.world.devices;
     if (!asked.empty() && asked != process.devices && asked != job->device.str()) {
       throw PlacementError(placement_text(
-          job->rank, job->device,
+          job->team.rank(), job->device,
           text("devices=\"{}\" came after this process had joined its world.\nPass it to the first call.",
                asked)));
     }

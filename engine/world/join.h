@@ -1,8 +1,8 @@
 // How a process becomes a rank.
 #pragma once
 
-#include "engine/comm/job.h"
-#include "engine/runtime/launcher.h"
+#include "engine/world/job.h"
+#include "engine/world/launcher.h"
 #include "shardline/world.h"
 
 namespace shardline {

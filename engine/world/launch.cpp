@@ -9,8 +9,10 @@
 #include <iostream>
 #include <system_error>
 
-#include "engine/plan/text.h"
-#include "engine/runtime/streams.h"
+#include "engine/util/clock.h"
+#include "engine/util/environment.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
 #include "engine/world/join.h"
 
 namespace shardline {

@@ -8,8 +8,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "engine/plan/text.h"
-#include "engine/runtime/streams.h"
+#include "engine/util/clock.h"
+#include "engine/util/environment.h"
+#include "engine/util/text.h"
 #include "engine/world/join.h"
 #include "shardline/errors.h"
 
@@ -179,50 +180,50 @@ void count_local_ranks(std::vector<Member>& members) {
 /// The address that leads to rank 0 is one that the others can reach, whatever the host's name
 /// resolves to. Rank 0's own host learns its address from a rank elsewhere.
 void choose_address(Job& job, double timeout) {
-  const auto& [own, hub] = job.watchdog->addresses();
-  const auto hubs = job.watchdog->exchange("start-up", hub, timeout);
+  const auto& [own, hub] = job.team.watchdog().addresses();
+  const auto hubs = job.team.all_gather({"start-up", timeout}, hub);
   const auto is_remote = [&](int rank) { return job.members[rank].machine != job.members[0].machine; };
-  job.address = own;
-  for (int rank = 0; rank < job.size && !is_remote(job.rank); ++rank) {
-    if (is_remote(rank)) job.address = hubs[rank];
+  job.network.address = own;
+  for (int rank = 0; rank < job.team.size() && !is_remote(job.team.rank()); ++rank) {
+    if (is_remote(rank)) job.network.address = hubs[rank];
   }
 }
 
 void meet(Job& job, Meeting& meeting, const Launch& launch, const JoinOptions& options, double timeout) {
-  job.store = c10::make_intrusive<c10d::PrefixStore>("shardline/" + launch.attempt,
-                                                     options.store ? options.store : meeting.open_store());
-  meeting.sign_in(*job.store);
-  Roll roll = job.rank == 0 ? meeting.call_roll(*job.store) : meeting.await_roll(*job.store);
+  job.network.store = c10::make_intrusive<c10d::PrefixStore>(
+      "shardline/" + launch.attempt, options.store ? options.store : meeting.open_store());
+  meeting.sign_in(*job.network.store);
+  Roll roll =
+      launch.rank == 0 ? meeting.call_roll(*job.network.store) : meeting.await_roll(*job.network.store);
   const auto with_rank_zero = [&](const Member& member) { return member.machine == roll.members[0].machine; };
-  job.one_machine = std::ranges::all_of(roll.members, with_rank_zero);
+  job.network.one_machine = std::ranges::all_of(roll.members, with_rank_zero);
   std::unique_ptr<Hub> hub;
-  if (job.rank == 0) {
+  if (launch.rank == 0) {
     if (roll.problem.empty()) {
       roll.token = random_token();
-      hub = std::make_unique<Hub>(job.size, job.one_machine, roll.token);
+      hub = std::make_unique<Hub>(launch.size, job.network.one_machine, roll.token);
       roll.hub_port = hub->port();
     }
-    job.store->set("roll", to_wire(roll));
+    job.network.store->set("roll", to_wire(roll));
     if (!roll.problem.empty()) std::this_thread::sleep_for(500ms);  // the store ends with this rank
   }
   if (!roll.problem.empty()) meeting.refuse(roll.problem);
-  const std::string host = with_rank_zero(roll.members[job.rank]) ? "127.0.0.1"
-                           : launch.address.empty()               ? roll.members[0].host
-                                                                  : launch.address;
+  const std::string host = with_rank_zero(roll.members[launch.rank]) ? "127.0.0.1"
+                           : launch.address.empty()                  ? roll.members[0].host
+                                                                     : launch.address;
   job.members = std::move(roll.members);
-  job.watchdog = std::make_unique<Watchdog>(job.rank, job.size, timeout, meeting.connect(host, roll.hub_port),
-                                            roll.token, std::move(hub));
+  job.team =
+      Team(std::make_shared<Watchdog>(launch.rank, launch.size, timeout, meeting.connect(host, roll.hub_port),
+                                      roll.token, std::move(hub)),
+           launch.rank, launch.size);
 }
 
 }  // namespace
 
 std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options, double timeout) {
   auto job = std::make_shared<Job>();
-  job->rank = launch.rank;
-  job->size = launch.size;
-  if (job->size == 1) {
-    job->store = c10::make_intrusive<c10d::HashStore>();
-    job->watchdog = std::make_unique<Watchdog>();
+  if (launch.size == 1) {
+    job->network.store = c10::make_intrusive<c10d::HashStore>();
     job->members = {this_member(launch)};
   } else {
     Meeting meeting(launch, options, timeout);
@@ -234,9 +235,9 @@ std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options
                meeting.place(), error.what_without_backtrace()));
     }
   }
-  job->watchdog->interrupt = options.interrupt;
+  job->team.watchdog().interrupt = options.interrupt;
   count_local_ranks(job->members);
-  if (job->size > 1) choose_address(*job, timeout);
+  if (job->team.size() > 1) choose_address(*job, timeout);
   return job;
 }
 

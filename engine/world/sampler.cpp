@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 /// Every rank holds all of the text.
 constexpr std::uintmax_t kLargestCorpus = std::uintmax_t{1} << 30;

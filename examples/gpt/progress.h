@@ -6,7 +6,7 @@
 #include <chrono>
 #include <iostream>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 /// A bar on a terminal, and about twenty plain lines anywhere else.
 class Progress {

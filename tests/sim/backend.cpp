@@ -1,7 +1,7 @@
 // The engine's kernels and collectives on the simulator: the CPU's, with their accesses declared.
 #include <numeric>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/math.h"
 #include "tests/sim/accelerator.h"
@@ -85,26 +85,27 @@ class SimulatedKernels final : public Kernels {
 /// Unlike a staged group it never makes the host wait, which would order the streams by accident.
 class SimulatedGroup final : public Group {
  public:
-  SimulatedGroup(Job& job, const GroupOptions& options) : job_(job), host_(host_group(job, options)) {}
+  SimulatedGroup(const Team& team, c10::Device device, const GroupOptions& options)
+      : team_(team), device_(device), host_(host_group(team, options)) {}
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
-    begin_kernel(job_.device, "reduce_scatter");
+    begin_kernel(device_, "reduce_scatter");
     reads(whole.data, whole.bytes());
-    for (const View& view : {whole.shard(job_.rank, job_.size), sum.shard, sum.partials}) {
+    for (const View& view : {whole.shard(team_.rank(), team_.size()), sum.shard, sum.partials}) {
       writes(view.data, view.bytes());
     }
     host_->reduce_scatter(host(whole), {host(sum.shard), sum.add, host(sum.partials)});
   }
 
   void all_gather(const View& whole) override {
-    begin_kernel(job_.device, "all_gather");
+    begin_kernel(device_, "all_gather");
     writes(whole.data, whole.bytes());
     host_->all_gather(host(whole));
   }
 
   void broadcast(const View& bytes) override {
-    begin_kernel(job_.device, "broadcast");
-    access(bytes.data, bytes.bytes(), job_.rank != 0);
+    begin_kernel(device_, "broadcast");
+    access(bytes.data, bytes.bytes(), team_.rank() != 0);
     host_->broadcast(host(bytes));
   }
 
@@ -114,7 +115,8 @@ class SimulatedGroup final : public Group {
  private:
   static View host(const View& view) { return View::of(on_host(view.tensor())); }
 
-  Job& job_;
+  Team team_;
+  c10::Device device_;
   std::unique_ptr<Group> host_;
 };
 
@@ -126,12 +128,15 @@ class SimulatedBackend final : public Backend {
     for (int index = 0; index < kDevices; ++index) uuids[index] = text("GPU-{0}{0}{0}{0}", index);
     return uuids;
   }
-  std::unique_ptr<Streams> make_streams(Job& job) override { return device_streams(job.device); }
-  std::unique_ptr<Kernels> make_kernels(Job& job) override {
-    return std::make_unique<SimulatedKernels>(job.device, job.rank);
+  std::unique_ptr<Streams> make_streams(c10::Device device, Watchdog& /*watchdog*/) override {
+    return device_streams(device);
   }
-  std::unique_ptr<Group> make_group(Job& job, Kernels& /*kernels*/, const GroupOptions& options) override {
-    return std::make_unique<SimulatedGroup>(job, options);
+  std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) override {
+    return std::make_unique<SimulatedKernels>(device, rank);
+  }
+  std::unique_ptr<Group> make_group(const Team& team, Kernels& kernels,
+                                    const GroupOptions& options) override {
+    return std::make_unique<SimulatedGroup>(team, kernels.device(), options);
   }
 };
 

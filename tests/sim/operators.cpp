@@ -10,7 +10,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
-#include "engine/runtime/dispatch.h"
+#include "engine/dispatch/dispatch.h"
 #include "tests/sim/accelerator.h"
 
 namespace sim {

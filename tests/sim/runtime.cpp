@@ -5,7 +5,8 @@
 #include <array>
 #include <set>
 
-#include "engine/plan/text.h"
+#include "engine/util/clock.h"
+#include "engine/util/text.h"
 #include "tests/sim/accelerator.h"
 
 namespace sim {

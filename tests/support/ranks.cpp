@@ -7,8 +7,10 @@
 
 #include <fstream>
 
-#include "engine/comm/job.h"
-#include "engine/plan/text.h"
+#include "engine/util/environment.h"
+#include "engine/util/failure.h"
+#include "engine/util/text.h"
+#include "engine/world/job.h"
 #include "engine/world/join.h"
 #include "tests/sim/accelerator.h"
 
@@ -63,12 +65,12 @@ shardline::World join_on(On on, const shardline::WorldOptions& options) {
   }
   if (on == On::gloo) ::setenv("SHARDLINE_TRANSPORT", "gloo", 1);
   shardline::World world = shardline::join(join);
-  if (world.job()->shares_devices && shardline::process_variable("SHARDLINE_TEST_GPU") == "nccl") {
+  if (world.job()->network.shares_devices && shardline::process_variable("SHARDLINE_TEST_GPU") == "nccl") {
     // NCCL refuses two ranks on one card, unless it takes them for two hosts and uses sockets.
     ::setenv("NCCL_HOSTID", ("host-" + std::to_string(world.rank())).c_str(), 1);
     ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     ::setenv("NCCL_NET", "Socket", 1);
-    world.job()->shares_devices = false;
+    world.job()->network.shares_devices = false;
   }
   return world;
 }

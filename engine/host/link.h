@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/runtime/descriptor.h"
+#include "engine/util/descriptor.h"
 
 namespace shardline {
 

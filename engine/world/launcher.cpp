@@ -1,4 +1,4 @@
-#include "engine/runtime/launcher.h"
+#include "engine/world/launcher.h"
 
 #include <charconv>
 #include <cstdlib>
@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {
@@ -207,12 +207,6 @@ void find_port(const Environment& environment, const Reader& read, Launch& launc
 }
 
 }  // namespace
-
-std::optional<std::string> process_variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
-}
 
 std::string first_host(const std::string& node_list) {
   std::string host;

@@ -4,7 +4,8 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/runtime/streams.h"
+#include "engine/device/streams.h"
+#include "engine/util/clock.h"
 
 namespace shardline {
 namespace {
@@ -149,10 +150,6 @@ class ThreadStreams final : public Streams {
 
 std::unique_ptr<Streams> thread_streams(std::function<void()> poll) {
   return std::make_unique<ThreadStreams>(std::move(poll));
-}
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace shardline

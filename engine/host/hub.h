@@ -3,8 +3,8 @@
 #include <memory>
 #include <thread>
 
-#include "engine/comm/link.h"
-#include "engine/comm/referee.h"
+#include "engine/host/link.h"
+#include "engine/host/referee.h"
 
 namespace shardline {
 

@@ -10,8 +10,6 @@ namespace shardline {
 /// Looks up a variable. An empty one counts as unset.
 using Environment = std::function<std::optional<std::string>(const std::string&)>;
 
-std::optional<std::string> process_variable(const std::string& name);
-
 struct Launch {
   std::string launcher = "none";
   int rank = 0;

@@ -1,8 +1,8 @@
-#include "engine/runtime/device_choice.h"
+#include "engine/world/device_choice.h"
 
 #include <stdexcept>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

@@ -45,7 +45,4 @@ std::unique_ptr<Streams> thread_streams(std::function<void()> poll);
 /// Any accelerator that LibTorch knows, through its generic streams and events.
 std::unique_ptr<Streams> device_streams(c10::Device device);
 
-/// Seconds on a clock that never jumps.
-double seconds_now();
-
 }  // namespace shardline

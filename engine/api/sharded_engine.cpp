@@ -2,6 +2,7 @@
 #include "engine/checkpoint/weights.h"
 #include "engine/core.h"
 #include "engine/model/libtorch_sources.h"
+#include "engine/util/failure.h"
 #include "shardline/engine.h"
 
 namespace shardline {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runtime/view.h"
+#include "engine/device/view.h"
 
 namespace shardline {
 

@@ -1,5 +1,5 @@
 #define FMT_HEADER_ONLY
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 #include <fmt/format.h>
 

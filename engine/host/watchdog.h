@@ -6,8 +6,9 @@
 #include <map>
 #include <mutex>
 
-#include "engine/comm/hub.h"
-#include "engine/comm/wire.h"
+#include "engine/host/hub.h"
+#include "engine/host/wire.h"
+#include "engine/util/clock.h"
 
 namespace shardline {
 

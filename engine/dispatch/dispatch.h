@@ -6,7 +6,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
-#include "engine/runtime/view.h"
+#include "engine/device/view.h"
 
 namespace shardline {
 

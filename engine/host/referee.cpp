@@ -1,9 +1,9 @@
-#include "engine/comm/referee.h"
+#include "engine/host/referee.h"
 
 #include <algorithm>
 #include <map>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

@@ -1,11 +1,11 @@
-#include "engine/runtime/files.h"
+#include "engine/util/files.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 
 #include <system_error>
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/comm/watchdog.h"
+#include "engine/host/watchdog.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
-#include "engine/plan/text.h"
-#include "engine/runtime/streams.h"
+#include "engine/util/clock.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {

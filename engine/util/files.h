@@ -5,7 +5,7 @@
 #include <functional>
 #include <string_view>
 
-#include "engine/runtime/descriptor.h"
+#include "engine/util/descriptor.h"
 #include "shardline/errors.h"
 
 namespace shardline {

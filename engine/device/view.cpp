@@ -1,4 +1,4 @@
-#include "engine/runtime/view.h"
+#include "engine/device/view.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>

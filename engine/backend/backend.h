@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/comm/group.h"
-#include "engine/runtime/streams.h"
+#include "engine/device/streams.h"
 
 namespace shardline {
 
@@ -14,9 +14,11 @@ class Backend {
   /// The UUIDs of the devices that this process sees. Creates no context on any of them.
   [[nodiscard]] virtual std::vector<std::string> visible_devices() const = 0;
 
-  virtual std::unique_ptr<Streams> make_streams(Job& job) = 0;
-  virtual std::unique_ptr<Kernels> make_kernels(Job& job) = 0;
-  virtual std::unique_ptr<Group> make_group(Job& job, Kernels& kernels, const GroupOptions& options) = 0;
+  virtual std::unique_ptr<Streams> make_streams(c10::Device device, Watchdog& watchdog) = 0;
+  /// `rank` is for messages.
+  virtual std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) = 0;
+  virtual std::unique_ptr<Group> make_group(const Team& team, Kernels& kernels,
+                                            const GroupOptions& options) = 0;
 
   /// Hands memory that wrapping freed back to the system.
   virtual void trim_memory() {}

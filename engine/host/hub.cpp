@@ -1,4 +1,4 @@
-#include "engine/comm/hub.h"
+#include "engine/host/hub.h"
 
 #include <poll.h>
 #include <sys/resource.h>
@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <ranges>
 
-#include "engine/comm/wire.h"
-#include "engine/runtime/streams.h"
+#include "engine/host/wire.h"
+#include "engine/util/clock.h"
 
 namespace shardline {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/runtime/dispatch.h"
+#include "engine/dispatch/dispatch.h"
 
 #include <torch/library.h>
 

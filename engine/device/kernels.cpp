@@ -1,6 +1,6 @@
-#include "engine/runtime/kernels.h"
+#include "engine/device/kernels.h"
 
-#include "engine/plan/text.h"
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {

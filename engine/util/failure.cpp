@@ -1,6 +1,8 @@
-#include "engine/comm/job.h"
+#include "engine/util/failure.h"
 
-#include "engine/plan/text.h"
+#include <c10/util/Exception.h>
+
+#include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -26,23 +28,6 @@ void Failure::raise(int rank, int origin) const {
   if (kind == Kind::placement) throw PlacementError(message);
   if (kind == Kind::checkpoint) throw CheckpointError(message);
   throw RankError(text("RankError on rank {}: rank {} failed: {}", rank, origin, message));
-}
-
-void Job::together(std::string_view call, double timeout, const std::function<void()>& work) const {
-  Failure own;
-  std::exception_ptr thrown;
-  try {
-    work();
-  } catch (...) {
-    own = Failure::current();
-    thrown = std::current_exception();
-    if (watchdog->failed()) throw;
-  }
-  const std::vector<Failure> failures = watchdog->exchange(call, own, timeout);
-  if (thrown) std::rethrow_exception(thrown);
-  for (int r = 0; r < size; ++r) {
-    if (failures[r].kind != Failure::Kind::none) failures[r].raise(rank, r);
-  }
 }
 
 }  // namespace shardline

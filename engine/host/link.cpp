@@ -1,4 +1,4 @@
-#include "engine/comm/link.h"
+#include "engine/host/link.h"
 
 #include <fcntl.h>
 #include <netdb.h>
@@ -14,7 +14,7 @@
 #include <set>
 #include <system_error>
 
-#include "engine/comm/wire.h"
+#include "engine/host/wire.h"
 
 namespace shardline {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "engine/runtime/streams.h"
+#include "engine/device/streams.h"
 
 namespace shardline {
 namespace {
