@@ -61,6 +61,7 @@ lint:
 	@$(IN_VENV) clang-format --dry-run --Werror $(SOURCES)
 	@$(IN_VENV) ruff format --check --quiet . && $(IN_VENV) ruff check --quiet .
 	@$(IN_VENV) PYTHONPATH= mypy
+	@$(IN_VENV) python cmake/includes.py
 	@$(IN_VENV) python cmake/tidy.py $(BUILD) $(JOBS)
 
 format:

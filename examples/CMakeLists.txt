@@ -1,4 +1,2 @@
-add_executable(train_gpt gpt/train_gpt.cpp)
-# For the flag parser and the formatter. Training itself uses the public interface alone.
-target_link_libraries(train_gpt PRIVATE shardline::shardline shardline_internals)
-target_compile_definitions(train_gpt PRIVATE TORCH_HEADERS="${SHARDLINE_TORCH_DIR}/include/torch")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_subdirectory(gpt)

@@ -6,7 +6,6 @@
 
 #include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
-#include "engine/host/wire.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -72,7 +71,8 @@ std::uint32_t write_safetensors(File& file, std::vector<OutgoingTensor>& tensors
   if (std::ssize(head) > kLargestJson) {
     throw FileError(file.path(), "would have a header over the limit. Use larger buckets.");
   }
-  file.append(to_wire(head));
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::int64_t{std::ssize(head)});
+  file.append(std::string(length.begin(), length.end()) + head);
 
   for (OutgoingTensor* tensor : order) {
     const std::int64_t count = element_count(tensor->shape);
@@ -120,7 +120,8 @@ std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view he
 
 SafetensorsFile::SafetensorsFile(File file, std::optional<std::uint32_t> header_checksum)
     : file_(std::move(file)) {
-  const auto length = from_wire<std::int64_t>(file_.read(0, kLengthBytes));
+  std::int64_t length = 0;
+  file_.read(0, &length, kLengthBytes);
   try {
     if (length < 0 || length > std::min(kLargestJson, file_.size() - kLengthBytes)) {
       throw Malformed(

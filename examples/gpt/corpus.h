@@ -1,13 +1,12 @@
 // Text from a file or a folder, cut into windows.
 #pragma once
 
+#include <fmt/format.h>
 #include <torch/data/datasets/base.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
-
-#include "engine/util/text.h"
 
 /// Every rank holds all of the text.
 constexpr std::uintmax_t kLargestCorpus = std::uintmax_t{1} << 30;
@@ -18,11 +17,11 @@ constexpr std::int64_t kHeldOutEvery = 20;
 inline std::vector<std::filesystem::path> files_under(const std::filesystem::path& path) {
   namespace fs = std::filesystem;
   if (!fs::exists(path)) {
-    throw std::invalid_argument(shardline::text("--data {} does not exist", path.string()));
+    throw std::invalid_argument(fmt::format("--data {} does not exist", path.string()));
   }
   if (fs::is_regular_file(path)) return {path};
   if (!fs::is_directory(path)) {
-    throw std::invalid_argument(shardline::text("--data {} is no file or folder", path.string()));
+    throw std::invalid_argument(fmt::format("--data {} is no file or folder", path.string()));
   }
   std::vector<fs::path> files;
   for (fs::recursive_directory_iterator entry(path); entry != fs::end(entry); ++entry) {
@@ -55,8 +54,8 @@ inline std::string read_text(const std::filesystem::path& path, std::int64_t win
   if (bytes.empty()) throw refuse("is empty");
   const std::int64_t needed = (windows_per_step + windows_per_step / (kHeldOutEvery - 1) + 2) * window;
   if (std::ssize(bytes) < needed) {
-    throw refuse(shardline::text("is too short: it has {} bytes, and this --batch and --context need {}",
-                                 bytes.size(), needed));
+    throw refuse(fmt::format("is too short: it has {} bytes, and this --batch and --context need {}",
+                             bytes.size(), needed));
   }
   return bytes;
 }

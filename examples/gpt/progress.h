@@ -1,12 +1,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <iostream>
-
-#include "engine/util/text.h"
 
 /// A bar on a terminal, and about twenty plain lines anywhere else.
 class Progress {
@@ -24,11 +23,11 @@ class Progress {
     const double rate = static_cast<double>(step - first_) / elapsed;
     const auto left = static_cast<std::int64_t>(static_cast<double>(last_ - step) / rate);
     const std::string line =
-        shardline::text("step {}/{}  loss {:.3f}  {:.0f} tokens/s  {}:{:02} left", step, last_,
-                        loss.item<double>(), rate * static_cast<double>(tokens_), left / 60, left % 60);
+        fmt::format("step {}/{}  loss {:.3f}  {:.0f} tokens/s  {}:{:02} left", step, last_,
+                    loss.item<double>(), rate * static_cast<double>(tokens_), left / 60, left % 60);
     if (terminal_) {
-      std::cout << shardline::text("\r[{:.<20}] {}\033[K{}", std::string(20 * step / last_, '#'), line,
-                                   step == last_ ? "\n" : "");
+      std::cout << fmt::format("\r[{:.<20}] {}\033[K{}", std::string(20 * step / last_, '#'), line,
+                               step == last_ ? "\n" : "");
     } else {
       std::cout << line << "\n";
     }

@@ -3,8 +3,8 @@
 #include <shardline/options.h>
 #include <shardline/world.h>
 
-#include "engine/cli/flags.h"
-#include "examples/gpt/gpt.h"
+#include "gpt.h"
+#include "options.h"
 
 struct Settings {
   std::string data = TORCH_HEADERS;
@@ -26,25 +26,30 @@ inline std::optional<Settings> parse_settings(const std::vector<std::string>& ar
   std::int64_t stage = s.engine.stage;
   std::string precision = "fp32";
   std::string overlap = "backward";
-  shardline::Flags flags("train_gpt", "Trains a GPT on the bytes of any text.");
-  flags.add("--data", s.data, "a file or a folder")
-      .add("--layers", s.size.layers, 1, 1024, "transformer blocks")
-      .add("--width", s.size.width, 1, 65536, "features of each token")
-      .add("--heads", s.size.heads, 1, 1024, "attention heads")
-      .add("--context", s.size.context, 1, 1 << 20, "bytes in a window")
-      .add("--batch", s.batch, 1, 1 << 20, "windows for each rank and step")
-      .add("--steps", s.steps, 1, 1'000'000'000, "steps of the whole run")
-      .add("--lr", s.lr, "peak learning rate")
-      .add("--stage", stage, 1, 2, "1 shards optimizer state, and 2 gradients too")
-      .add("--precision", precision, "fp32, bf16 or fp16")
-      .add("--overlap", overlap, "none, backward or full")
-      .add("--ranks", s.ranks, 1, 1024, "local ranks to start where there is no launcher")
-      .add("--devices", s.world.devices, "cpu, or a list of GPUs such as 1,2,3")
-      .add("--share-devices", s.world.share_devices, "allow several ranks on one GPU")
-      .add("--checkpoint", s.checkpoint, "a folder to save in, also on SIGTERM, and to resume from")
-      .add("--save-every", s.save_every, 1, 1'000'000'000, "steps between checkpoints")
-      .add("--profile", s.profile, "a folder for the summary, trace and page of the last steps");
-  if (!flags.parse(arguments)) return std::nullopt;
+  const std::vector options{
+      text_option("--data", s.data, "a file or a folder"),
+      count_option("--layers", s.size.layers, 1024, "transformer blocks"),
+      count_option("--width", s.size.width, 65536, "features of each token"),
+      count_option("--heads", s.size.heads, 1024, "attention heads"),
+      count_option("--context", s.size.context, 1 << 20, "bytes in a window"),
+      count_option("--batch", s.batch, 1 << 20, "windows for each rank and step"),
+      count_option("--steps", s.steps, 1'000'000'000, "steps of the whole run"),
+      positive_option("--lr", s.lr, "peak learning rate"),
+      count_option("--stage", stage, 2, "1 shards optimizer state, and 2 gradients too"),
+      text_option("--precision", precision, "fp32, bf16 or fp16"),
+      text_option("--overlap", overlap, "none, backward or full"),
+      count_option("--ranks", s.ranks, 1024, "local ranks to start where there is no launcher"),
+      text_option("--devices", s.world.devices, "cpu, or a list of GPUs such as 1,2,3"),
+      switch_option("--share-devices", s.world.share_devices, "allow several ranks on one GPU"),
+      text_option("--checkpoint", s.checkpoint, "a folder to save in, also on SIGTERM, and to resume from"),
+      count_option("--save-every", s.save_every, 1'000'000'000, "steps between checkpoints"),
+      text_option("--profile", s.profile, "a folder for the summary, trace and page of the last steps"),
+  };
+  if (!apply_options(options, arguments)) {
+    fmt::print("usage: train_gpt [options]\n\nTrains a GPT on the bytes of any text.\n\n");
+    for (const Option& option : options) fmt::print("  {:17}{}\n", option.name, option.help);
+    return std::nullopt;
+  }
   if (s.size.width % s.size.heads != 0) throw std::invalid_argument("--width must be a multiple of --heads");
   s.engine.stage = static_cast<int>(stage);
   s.engine.precision = shardline::parse_precision(precision);

@@ -1,19 +1,20 @@
 // Trains a byte-level GPT on several ranks. Try: train_gpt --ranks 2
-#include <nlohmann/json.hpp>
+#include <fmt/format.h>
 #include <shardline/shardline.h>
 #include <torch/data/dataloader.h>
 #include <torch/optim/adamw.h>
 
+#include <cinttypes>
 #include <csignal>
+#include <cstdio>
 #include <numbers>
 
-#include "examples/gpt/corpus.h"
-#include "examples/gpt/progress.h"
-#include "examples/gpt/settings.h"
+#include "corpus.h"
+#include "progress.h"
+#include "settings.h"
 
 namespace {
 
-using shardline::text;
 using Engine = shardline::ShardedEngine<Gpt>;
 
 constexpr std::int64_t kProfiledSteps = 10;
@@ -37,14 +38,20 @@ double held_out_loss(Engine& engine, const Corpus& corpus, std::int64_t batch) {
   return total / static_cast<double>(windows.size(0));
 }
 
+std::string size_text(std::int64_t bytes) {
+  if (bytes < 1000) return fmt::format("{} B", bytes);
+  const int power = static_cast<int>(std::log10(bytes)) / 3;
+  return fmt::format("{:.1f} {}B", static_cast<double>(bytes) / std::pow(1000, power), "kMGTPE"[power - 1]);
+}
+
 void print_memory(const Engine& engine, const Gpt& model, const Settings& s) {
   std::int64_t count = 0;
   for (const auto& parameter : model.parameters()) count += parameter.numel();
-  const auto bytes = [](std::int64_t size) { return shardline::bytes_text(static_cast<double>(size)); };
   const shardline::Memory held = engine.memory();
-  std::cout << text("memory per rank for {} parameters: {} and {} of scratch; unsharded it would be {}\n",
-                    count, bytes(held.total - held.scratch), bytes(held.scratch),
-                    bytes(shardline::estimate(count, {.stage = 0, .precision = s.engine.precision}).total));
+  std::cout << fmt::format(
+      "memory per rank for {} parameters: {} and {} of scratch; unsharded it would be {}\n", count,
+      size_text(held.total - held.scratch), size_text(held.scratch),
+      size_text(shardline::estimate(count, {.stage = 0, .precision = s.engine.precision}).total));
 }
 
 void print_sample(Gpt& model) {
@@ -58,7 +65,7 @@ void write_reports(const shardline::Profile& profile, const std::filesystem::pat
   profile.write_html(folder / "profile.html");
   const std::string table = profile.summary().table();
   if (!(std::ofstream(folder / "summary.txt") << table).flush()) {
-    throw std::runtime_error(text("cannot write in {}", folder.string()));
+    throw std::runtime_error(fmt::format("cannot write in {}", folder.string()));
   }
   std::cout << table;
 }
@@ -68,7 +75,7 @@ int train(const Settings& s, const Corpus& corpus) {
   const bool speaks = world.rank() == 0;
   if (corpus.size() < s.batch * world.size()) {
     throw std::invalid_argument(
-        text("--data {} is too short for one step on {} ranks", s.data, world.size()));
+        fmt::format("--data {} is too short for one step on {} ranks", s.data, world.size()));
   }
   torch::manual_seed(0);
   const auto model = std::make_shared<Gpt>(s.size);
@@ -79,13 +86,16 @@ int train(const Settings& s, const Corpus& corpus) {
   if (!s.checkpoint.empty()) {
     std::signal(SIGTERM, [](int) { terminated = 1; });
     if (world.any(std::filesystem::exists(std::filesystem::path(s.checkpoint) / "manifest.json"))) {
-      const auto position = nlohmann::json::parse(engine.load(s.checkpoint));
-      position.at("step").get_to(step);
-      position.at("consumed").get_to(consumed);
-      if (speaks) std::cout << text("resumed at step {}\n", step);
+      const std::string position = engine.load(s.checkpoint);
+      constexpr const char* kPosition = R"({"step": %)" SCNd64 R"(, "consumed": %)" SCNu64;
+      if (std::sscanf(position.c_str(), kPosition, &step, &consumed) != 2) {
+        throw std::invalid_argument(fmt::format("--checkpoint {} was not saved by train_gpt", s.checkpoint));
+      }
+      if (speaks) std::cout << fmt::format("resumed at step {}\n", step);
     }
   }
-  if (speaks) std::cout << text("training on {} rank(s), rank 0 on {}\n", world.size(), world.device().str());
+  if (speaks)
+    std::cout << fmt::format("training on {} rank(s), rank 0 on {}\n", world.size(), world.device().str());
   const double loss_before = speaks ? held_out_loss(engine, corpus, s.batch) : 0;
 
   const auto loader = torch::data::make_data_loader(
@@ -108,7 +118,7 @@ int train(const Settings& s, const Corpus& corpus) {
       if (s.checkpoint.empty()) continue;
       stopping = world.any(terminated != 0);  // the signal reaches the ranks at different steps
       if (stopping || step % s.save_every == 0 || step == s.steps) {
-        engine.save(s.checkpoint, text(R"({{"step": {}, "consumed": {}}})", step, consumed));
+        engine.save(s.checkpoint, fmt::format(R"({{"step": {}, "consumed": {}}})", step, consumed));
       }
     }
   };
@@ -120,12 +130,13 @@ int train(const Settings& s, const Corpus& corpus) {
 
   if (!speaks) return 0;
   if (stopping) {
-    std::cout << text("\nstopped and saved at step {}; the same command goes on from there\n", step);
+    std::cout << fmt::format("\nstopped and saved at step {}; the same command goes on from there\n", step);
     return 0;
   }
   print_memory(engine, *model, s);
   print_sample(*model);
-  std::cout << text("held-out loss {:.4f} -> {:.4f}\n", loss_before, held_out_loss(engine, corpus, s.batch));
+  std::cout << fmt::format("held-out loss {:.4f} -> {:.4f}\n", loss_before,
+                           held_out_loss(engine, corpus, s.batch));
   return 0;
 }
 

@@ -177,13 +177,20 @@ def test_inspect_verify_export_and_plan_need_no_model(tmp_path):
     assert result.returncode == 1 and "rank-00001.safetensors is damaged" in result.stderr
 
 
-def test_the_readmes_cpp_program_builds_against_an_installed_shardline(tmp_path):
+def test_the_readmes_program_and_the_gpt_build_against_an_installed_shardline(tmp_path, two_rank_loss):
     readme = (ROOT / "README.md").read_text()
     (tmp_path / "train.cpp").write_text(re.search(r"```cpp\n(.*?)```", readme, re.DOTALL)[1])
-    (tmp_path / "CMakeLists.txt").write_text(re.search(r"```cmake\n(.*?)```", readme, re.DOTALL)[1])
+    project = re.search(r"```cmake\n(.*?)```", readme, re.DOTALL)[1]
+    shutil.copytree(ROOT / "examples/gpt", tmp_path / "gpt")
+    # One project, so that the two compile at once. The GPT comes first, and finds shardline itself.
+    (tmp_path / "CMakeLists.txt").write_text(
+        project.replace("find_package", "add_subdirectory(gpt)\nfind_package")
+    )
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
-    run("cmake", "--build", tmp_path / "build")
+    run("cmake", "--build", tmp_path / "build", "--parallel", 2)
+    copied = run(tmp_path / "build/gpt/train_gpt", *GPT[1:], "--ranks=2")
+    assert final_loss(copied.stdout) == pytest.approx(two_rank_loss, abs=2e-3)
     losses = [float(word) for word in re.findall(r"loss (\S+)", run(tmp_path / "build/train").stdout)]
     assert losses[-1] < losses[0] / 2
     assert "shardline 0." in run(tmp_path / "prefix/bin/shardline", "--version").stdout
