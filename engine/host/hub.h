@@ -1,25 +1,17 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <thread>
 
+#include "engine/host/exchange.h"
 #include "engine/host/link.h"
 #include "engine/host/referee.h"
 
 namespace shardline {
 
-/// The first value of every message between a Watchdog and the Hub.
-enum class Message : std::uint8_t {
-  hello,      ///< token, rank
-  heartbeat,  ///< up: progress, the rank's clock; down: that clock, the hub's clock
-  call,       ///< up: progress, payload; down: every rank's payload, or one if all are the same
-  post,       ///< rank, key, payload
-  fault,      ///< cause
-  bye,        ///< progress, exit status
-};
-
-/// A thread of rank 0 that every rank is linked to. It relays exchanges, and announces the
-/// referee's verdict. If rank 0 dies, the closed links say so.
+/// A thread of rank 0 that every rank is linked to. It completes the host collectives, and announces
+/// the referee's verdict. If rank 0 dies, the closed links say so.
 class Hub {
  public:
   Hub(int size, bool loopback_only, std::string token);
@@ -31,21 +23,37 @@ class Hub {
   [[nodiscard]] int port() const { return port_; }
 
  private:
+  struct Peer {
+    std::unique_ptr<Link> link;
+    int rank = -1;         ///< Until it has said hello with the job's token.
+    bool writing = false;  ///< Whether the hub waits for room in its socket.
+  };
+  /// Requests belong together if they agree in the team, the user's call and the collectives launched.
+  using CallKey = std::tuple<int, std::string, std::uint64_t>;
+
   void run(const std::stop_token& stop);
-  void greet(std::unique_ptr<Link>& stranger);
-  void serve(int rank);
-  void handle(int rank, const std::string& message);
-  void broadcast(const std::string& message);
-  void announce(const std::string& cause);
   /// Sleeps until a socket is ready or a tick has passed, and serves those that are ready.
   void poll_once();
+  void accept();
+  void serve(Peer& peer);
+  void greet(Peer& peer, const std::string& hello);
+  void drop(Peer& peer);
+  void handle(int rank, const std::string& message);
+  void add_to_call(int rank, const CallKey& key, Request request);
+
+  void send(int rank, const Link::Frame& frame);
+  void watch_for_room(Peer& peer);
+  void broadcast(const std::string& message, int except = -1);
+  void announce(const std::string& cause);
 
   Descriptor listener_;
+  Descriptor epoll_;
   int port_;
   std::string token_;
-  std::vector<std::unique_ptr<Link>> strangers_;
-  std::vector<std::unique_ptr<Link>> links_;
-  std::vector<std::string> payloads_;
+  std::map<int, Peer> peers_;  ///< By descriptor.
+  std::vector<Peer*> ranks_;   ///< Null before a rank has come and after it has gone.
+  int greeted_ = 0;
+  std::map<CallKey, Exchange> exchanges_;
   Referee referee_;
   std::optional<std::string> cause_;
   bool closing_ = false;

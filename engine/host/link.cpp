@@ -131,20 +131,26 @@ Link::~Link() {
 std::string Link::local_address() const { return name_of(fd(), &::getsockname, false); }
 std::string Link::peer_address() const { return name_of(fd(), &::getpeername, false); }
 
-void Link::send(const std::string& message) {
-  out_ += to_wire(message);
+Link::Frame Link::frame(const std::string& message) {
+  return std::make_shared<const std::string>(to_wire(message));
+}
+
+void Link::send(Frame frame) {
+  out_.push_back(std::move(frame));
   flush();
 }
 
 void Link::flush() {
   while (has_unsent()) {
-    const ssize_t count = ::send(fd(), out_.data() + sent_, out_.size() - sent_, MSG_NOSIGNAL);
+    const std::string& first = *out_.front();
+    const ssize_t count = ::send(fd(), first.data() + sent_, first.size() - sent_, MSG_NOSIGNAL);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    if (count < 0) break;  // fill() reports the loss, after the peer's last words
-    sent_ += count;
+    // On a broken socket the frame is dropped. fill() reports the loss, after what the peer still sent.
+    sent_ = count < 0 ? first.size() : sent_ + count;
+    if (sent_ < first.size()) continue;
+    out_.pop_front();
+    sent_ = 0;
   }
-  out_.clear();
-  sent_ = 0;
 }
 
 void Link::finish() { ::shutdown(fd(), SHUT_WR); }

@@ -1,6 +1,8 @@
 // TCP connections that carry whole messages and never block.
 #pragma once
 
+#include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -30,10 +32,15 @@ class Link {
   [[nodiscard]] std::string local_address() const;
   [[nodiscard]] std::string peer_address() const;
 
-  /// Queues `message`, and writes as much as the socket takes.
-  void send(const std::string& message);
+  /// A message as it travels. Links share one, so a broadcast is held in memory once.
+  using Frame = std::shared_ptr<const std::string>;
+  static Frame frame(const std::string& message);
+
+  /// Queues a message, and writes as much as the socket takes.
+  void send(Frame frame);
+  void send(const std::string& message) { send(frame(message)); }
   void flush();
-  [[nodiscard]] bool has_unsent() const { return sent_ < out_.size(); }
+  [[nodiscard]] bool has_unsent() const { return !out_.empty(); }
   /// Tells the peer that nothing follows.
   void finish();
 
@@ -45,8 +52,8 @@ class Link {
  private:
   Descriptor socket_;
   std::string in_;
-  std::string out_;
-  std::size_t sent_ = 0;
+  std::deque<Frame> out_;
+  std::size_t sent_ = 0;  ///< Of the first frame.
 };
 
 }  // namespace shardline

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
+#include <set>
 
 #include "engine/util/text.h"
 
 namespace shardline {
 namespace {
 
+/// Ranks make the same calls in the same order, so this orders them by how far they have got.
 auto position(const Progress& progress) { return std::pair(progress.launched, !progress.call.empty()); }
 
 constexpr std::string_view kSameCalls =
@@ -15,6 +18,16 @@ constexpr std::string_view kSameCalls =
     "order.";
 
 }  // namespace
+
+Referee::Referee(int size) : ranks_(size), teams_{std::vector<int>(size)} {
+  std::iota(teams_.front().begin(), teams_.front().end(), 0);
+}
+
+int Referee::add_team(const std::vector<int>& members) {
+  const auto id = std::ranges::find(teams_, members) - teams_.begin();
+  if (id == std::ssize(teams_)) teams_.push_back(members);
+  return static_cast<int>(id);
+}
 
 void Referee::report(int rank, Progress progress) {
   Rank& r = ranks_[rank];
@@ -29,17 +42,11 @@ void Referee::died(int rank) {
   if (!ranks_[rank].exit_status) ranks_[rank].dead_for = 0;
 }
 
-bool Referee::complete_call() {
-  const Progress& first = ranks_.front().progress;
-  const bool alike = !first.call.empty() && std::ranges::all_of(ranks_, [&](const Rank& rank) {
-    return rank.progress.call == first.call && rank.progress.launched == first.launched;
-  });
-  if (!alike) return false;
-  for (Rank& rank : ranks_) {
-    rank.progress.call.clear();
-    rank.behind_for = 0;
+void Referee::complete_call(int team) {
+  for (const int rank : members(team)) {
+    ranks_[rank].progress.call.clear();
+    ranks_[rank].behind_for = 0;
   }
-  return true;
 }
 
 std::string Referee::activity(int rank) const {
@@ -47,14 +54,40 @@ std::string Referee::activity(int rank) const {
   return progress.call.empty() ? progress.doing : progress.call;
 }
 
-std::string Referee::last_words(int rank) const {
+std::string Referee::last_error(int rank) const {
   const std::string& error = ranks_[rank].progress.error;
   return error.empty() ? "" : "\nIts last error was: " + error;
+}
+
+std::string Referee::advice() const {
+  std::set<std::string> distinct;
+  for (const Rank& rank : ranks_) {
+    if (!rank.progress.call.empty() && !rank.progress.advice.empty()) distinct.insert(rank.progress.advice);
+  }
+  std::string lines;
+  for (const std::string& line : distinct) lines += "\n" + line;
+  return lines;
 }
 
 int Referee::leader() const {
   const auto key = [](const Rank& r) { return std::pair(position(r.progress), r.progress.waited); };
   return static_cast<int>(std::ranges::max_element(ranks_, {}, key) - ranks_.begin());
+}
+
+std::vector<std::optional<int>> Referee::waiters() const {
+  std::vector<std::optional<int>> waiter(ranks_.size());
+  std::set<int> waiting_teams;
+  for (int r = 0; r < size(); ++r) {
+    if (call_of(r).empty() || !waiting_teams.insert(ranks_[r].progress.team).second) continue;
+    for (const int member : members(ranks_[r].progress.team)) {
+      if (call_of(member).empty()) waiter[member] = r;
+    }
+  }
+  const int ahead = leader();
+  for (int r = 0; r < size(); ++r) {
+    if (ranks_[r].progress.launched < ranks_[ahead].progress.launched) waiter[r] = ahead;
+  }
+  return waiter;
 }
 
 std::optional<std::string> Referee::judge(double seconds) {
@@ -65,51 +98,67 @@ std::optional<std::string> Referee::judge(double seconds) {
     dying = dying || rank.dead_for;
   }
   if (auto verdict = judge_departures(); verdict || dying) return verdict;
-  if (auto verdict = judge_calls()) return verdict;
-  return judge_stalls(seconds);
+  auto verdict = judge_calls();
+  if (!verdict) verdict = judge_stalls(seconds);
+  if (verdict) *verdict += advice();
+  return verdict;
 }
 
 std::optional<std::string> Referee::judge_departures() const {
   const int ahead = leader();
-  const Progress& front = ranks_[ahead].progress;
-  for (int r = 0; r < static_cast<int>(ranks_.size()); ++r) {
+  // A rank that launched a collective may have left before it had sent its part.
+  const bool stuck = ranks_[ahead].progress.waited > 2;
+  const std::vector<std::optional<int>> waiter = waiters();
+  for (int r = 0; r < size(); ++r) {
     const Rank& rank = ranks_[r];
     if (rank.dead_for && *rank.dead_for >= kAfterDeath) {
       return text(
           "rank {} died without a word: it was killed, crashed or lost its network.\n"
           "Look at its output, and for the out-of-memory killer on its host.{}",
-          r, last_words(r));
+          r, last_error(r));
     }
-    const bool needed = position(front) > position(rank.progress) || front.waited > 2;
-    if (!rank.exit_status || !needed || r == ahead) continue;
-    return text("rank {} exited with status {} while rank {} was in {}.\n{}{}", r, *rank.exit_status, ahead,
-                activity(ahead),
+    if (!rank.exit_status || !(waiter[r] || (stuck && r != ahead))) continue;
+    const int waiting = waiter[r].value_or(ahead);
+    return text("rank {} exited with status {} while rank {} was in {}.\n{}{}{}", r, *rank.exit_status,
+                waiting, activity(waiting),
                 *rank.exit_status == 0 && rank.progress.error.empty()
                     ? "If it ran out of batches, give every rank the same number, as DistributedSampler does."
                     : "Look at its output.",
-                last_words(r));
+                last_error(r), advice());
   }
   return std::nullopt;
 }
 
 std::optional<std::string> Referee::judge_calls() const {
-  std::map<std::string, std::vector<int>> callers;
-  const int ahead = leader();
-  for (int r = 0; r < static_cast<int>(ranks_.size()); ++r) {
-    const Progress& progress = ranks_[r].progress;
-    if (progress.call.empty()) continue;
-    callers[progress.call].push_back(r);
-    if (progress.launched < ranks_[ahead].progress.launched) {
-      return text("rank {} called {} while rank {} went on to {}.\n{}{}", r, progress.call, ahead,
-                  ranks_[ahead].progress.doing, kSameCalls, last_words(r));
-    }
+  using TeamCall = std::pair<std::string, int>;
+  const auto call_in = [&](int rank) { return TeamCall(call_of(rank), ranks_[rank].progress.team); };
+  std::map<TeamCall, std::vector<int>> callers;
+  for (int r = 0; r < size(); ++r) {
+    if (!call_of(r).empty()) callers[call_in(r)].push_back(r);
   }
-  if (callers.size() < 2) return std::nullopt;
+  const auto launched = [&](int rank) { return ranks_[rank].progress.launched; };
+  for (const auto& [call, ranks] : callers) {
+    const int behind = std::ranges::min(ranks, {}, launched);
+    const int ahead = std::ranges::max(members(call.second), {}, launched);
+    if (launched(behind) == launched(ahead)) continue;
+    return text("rank {} called {} while rank {} went on to {}.\n{}{}", behind, call.first, ahead,
+                ranks_[ahead].progress.doing, kSameCalls, last_error(behind));
+  }
+  // A call can still complete if no rank of its team is held in another call. Its ranks are then free
+  // for other calls. The calls that remain wait for each other.
+  const auto can_complete = [&](const TeamCall& call) {
+    return std::ranges::none_of(members(call.second), [&](int rank) {
+      return !call_of(rank).empty() && call_in(rank) != call && callers.contains(call_in(rank));
+    });
+  };
+  while (std::erase_if(callers, [&](const auto& entry) { return can_complete(entry.first); }) > 0) {
+  }
+  if (callers.empty()) return std::nullopt;
   std::vector<std::string> parts;
   std::string errors;
   for (const auto& [call, ranks] : callers) {
-    parts.push_back(ranks_text(ranks) + " called " + call);
-    errors += last_words(ranks.front());
+    parts.push_back(ranks_text(ranks) + " called " + call.first);
+    errors += last_error(ranks.front());
   }
   return text("{}.\n{}{}", joined(parts, " while "), kSameCalls, errors);
 }
@@ -117,27 +166,30 @@ std::optional<std::string> Referee::judge_calls() const {
 std::optional<std::string> Referee::judge_stalls(double seconds) {
   const int ahead = leader();
   const Progress& front = ranks_[ahead].progress;
-  const auto rear = position(std::ranges::min_element(ranks_, {}, [](const Rank& rank) {
-                               return position(rank.progress);
-                             })->progress);
+  const std::uint64_t fewest = std::ranges::min_element(ranks_, {}, [](const Rank& rank) {
+                                 return rank.progress.launched;
+                               })->progress.launched;
+  const std::vector<std::optional<int>> waiter = waiters();
   std::vector<int> stalled;
-  for (int r = 0; r < static_cast<int>(ranks_.size()); ++r) {
+  for (int r = 0; r < size(); ++r) {
     Rank& rank = ranks_[r];
     if (rank.exit_status) continue;
-    // Ranks between the two may only be waiting for the rearmost.
-    const bool behind = position(rank.progress) == rear && rear < position(front);
+    // A rank that has launched more than the fewest, or that is in a call, may only be waiting itself.
+    const bool behind = waiter[r] && rank.progress.launched == fewest && rank.progress.call.empty();
     rank.behind_for = behind ? rank.behind_for + seconds : 0;
     if (rank.behind_for > kAfterError && rank.progress.stopped && !rank.progress.error.empty()) {
       return text("rank {} stopped on an error: {}", r, rank.progress.error);
     }
-    if (rank.behind_for > front.timeout || rank.silent_for > front.timeout + 1) stalled.push_back(r);
+    const double timeout = ranks_[waiter[r].value_or(ahead)].progress.timeout;
+    if (rank.behind_for > timeout || rank.silent_for > timeout + 1) stalled.push_back(r);
   }
   if (front.timeout <= 0) return std::nullopt;  // no rank has reported yet
   if (!stalled.empty()) {
+    const int waiting = waiter[stalled.front()].value_or(ahead);
     return text(
         "{} stalled: rank {} waited in {} for more than the timeout of {} s.\n"
         "Look at what it was doing, such as loading data, or raise timeout.",
-        ranks_text(stalled), ahead, activity(ahead), front.timeout);
+        ranks_text(stalled), waiting, activity(waiting), ranks_[waiting].progress.timeout);
   }
   if (front.call.empty() && front.waited > front.timeout + 3) {
     return text(

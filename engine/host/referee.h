@@ -1,43 +1,32 @@
 // Decides from what the ranks report whether the job can go on, and if not, who is to blame.
 #pragma once
 
-#include <cstdint>
+#include <deque>
 #include <optional>
-#include <string>
-#include <vector>
+
+#include "engine/host/protocol.h"
 
 namespace shardline {
 
-/// What a rank reports with every message.
-struct Progress {
-  std::uint64_t launched = 0;  ///< Collectives on tensors, of all engines.
-  std::string doing;           ///< The call that launched the last one.
-  std::string call;            ///< The exchange that it waits in, if any.
-  std::string error;           ///< What shardline last threw there, if it has not moved on since.
-  bool stopped = false;        ///< No loop goes on from that error unless all ranks had it.
-  double timeout = 0;
-  double waited = 0;  ///< Seconds that a collective on tensors has kept it waiting.
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.launched, self.doing, self.call, self.error, self.stopped, self.timeout, self.waited);
-  }
-};
-
 class Referee {
  public:
-  /// How long the others wait for a rank on which shardline threw, in case they all throw alike.
+  /// Seconds that the others wait for a rank on which shardline threw, in case they all throw alike.
   static constexpr double kAfterError = 4;
-  /// A rank that vanishes may have finished, while the others still read what it sent.
+  /// Seconds before a rank that vanished is named. It may have finished, and the others soon will.
   static constexpr double kAfterDeath = 1;
 
-  explicit Referee(int size) : ranks_(size) {}
+  explicit Referee(int size);
+
+  /// Returns the id of the team of these ranks, which are in ascending order.
+  int add_team(const std::vector<int>& members);
+  [[nodiscard]] const std::vector<int>& members(int team) const { return teams_.at(team); }
 
   void report(int rank, Progress progress);
   void exited(int rank, int status);
   void died(int rank);
   [[nodiscard]] const std::string& call_of(int rank) const { return ranks_[rank].progress.call; }
-  /// Ends the exchange if every rank is in it alike.
-  bool complete_call();
+  /// Records that the ranks of `team` are no longer in a call.
+  void complete_call(int team);
 
   /// Lets `seconds` pass, and returns why the job must stop, if it must.
   std::optional<std::string> judge(double seconds);
@@ -53,14 +42,22 @@ class Referee {
     double behind_for = 0;
   };
 
+  [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
   [[nodiscard]] std::optional<std::string> judge_calls() const;
   [[nodiscard]] std::optional<std::string> judge_stalls(double seconds);
-  [[nodiscard]] std::string activity(int rank) const;
-  [[nodiscard]] std::string last_words(int rank) const;
   /// The rank that has got furthest, or of those the one that has waited longest.
   [[nodiscard]] int leader() const;
+  /// For each rank, a rank that cannot go on without it, if there is one.
+  [[nodiscard]] std::vector<std::optional<int>> waiters() const;
+
+  // Parts of a verdict.
+  [[nodiscard]] std::string activity(int rank) const;
+  [[nodiscard]] std::string last_error(int rank) const;
+  /// The advice of each call that a rank waits in.
+  [[nodiscard]] std::string advice() const;
 
   std::vector<Rank> ranks_;
+  std::deque<std::vector<int>> teams_;  ///< A deque, so that adding a team moves no other.
 };
 
 }  // namespace shardline

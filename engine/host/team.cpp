@@ -1,25 +1,34 @@
 #include "engine/host/team.h"
 
+#include <algorithm>
+
+#include "engine/host/exchange.h"
 #include "engine/util/failure.h"
 
 namespace shardline {
 
+std::string Team::exchange(const Call& call, Request request) const {
+  if (size_ > 1) return watchdog_->call_hub(call, id_, std::move(request));
+  watchdog_->check();
+  Exchange alone(1, request);
+  alone.add(0, std::move(request.payload));
+  return std::move(alone.results().back().bytes);
+}
+
+Team Team::split(const Call& call, int color) const {
+  if (size_ == 1) return *this;
+  const std::string result = exchange(call, {Collective::split, to_wire(color)});
+  Unpacker read(result);
+  Team part = *this;
+  part.id_ = read.next<int>();
+  part.members_ = std::make_shared<const std::vector<int>>(read.next<std::vector<int>>());
+  part.size_ = static_cast<int>(part.members_->size());
+  part.rank_ = static_cast<int>(std::ranges::find(*part.members_, job_rank(rank_)) - part.members_->begin());
+  return part;
+}
+
 Reduced Team::reduce(const Call& call, const Report& report) const {
-  const std::vector<Report> reports = all_gather(call, report);
-  Reduced all;
-  all.digest = reports.front().digest;
-  for (int r = 0; r < size_; ++r) {
-    const Report& one = reports[r];
-    all.flags.resize(std::max(all.flags.size(), one.flags.size()));
-    all.sums.resize(std::max(all.sums.size(), one.sums.size()));
-    for (std::size_t i = 0; i < one.flags.size(); ++i) all.flags[i] = all.flags[i] || one.flags[i];
-    for (std::size_t i = 0; i < one.sums.size(); ++i) all.sums[i] += one.sums[i];
-    if (all.dissenter < 0 && one.digest != all.digest) all.dissenter = r;
-    if (all.note_from >= 0 || one.note.empty()) continue;
-    all.note = one.note;
-    all.note_from = r;
-  }
-  return all;
+  return from_wire<Reduced>(exchange(call, {Collective::reduce, to_wire(report)}));
 }
 
 Reduced Team::reduce_together(const Call& call, const std::function<Report()>& make) const {
@@ -34,7 +43,7 @@ Reduced Team::reduce_together(const Call& call, const std::function<Report()>& m
   }
   Reduced all = reduce(call, own);
   if (thrown) std::rethrow_exception(thrown);
-  if (all.note_from >= 0) from_wire<Failure>(all.note).raise(rank_, all.note_from);
+  if (all.note_from >= 0) from_wire<Failure>(all.note).raise(job_rank(rank_), job_rank(all.note_from));
   return all;
 }
 

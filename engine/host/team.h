@@ -4,34 +4,12 @@
 #include <memory>
 
 #include "engine/host/watchdog.h"
+#include "engine/host/wire.h"
 
 namespace shardline {
 
-/// The user's call that a host collective belongs to. All ranks of the team must be in the same one.
-struct Call {
-  std::string name;
-  double timeout = 0;  ///< Seconds.
-  /// Added to the error if only some ranks make the call.
-  std::string advice{};
-};
-
-/// One rank's part in Team::reduce().
-struct Report {
-  std::vector<bool> flags{};   ///< Combined by "or". A shorter list counts as padded with false.
-  std::vector<double> sums{};  ///< Added, in the same order on every run.
-  std::uint64_t digest = 0;    ///< Compared with the first rank's.
-  std::string note{};          ///< The lowest rank's that is not empty is kept.
-
-  static void fields(auto& self, auto& visit) { visit(self.flags, self.sums, self.digest, self.note); }
-};
-
-/// The reports of all ranks, folded into one.
-struct Reduced : Report {
-  int note_from = -1;  ///< The rank whose note was kept, if any.
-  int dissenter = -1;  ///< The lowest rank whose digest differs from the first rank's, if any.
-};
-
 /// Some of the job's ranks, numbered from 0, and the collectives between their hosts. Cheap to copy.
+/// Any thread may make a collective, but a process is in only one at a time.
 class Team {
  public:
   /// This process alone.
@@ -42,25 +20,29 @@ class Team {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  /// The number in the whole job of this team's `rank`, which is the one for messages.
+  [[nodiscard]] int job_rank(int rank) const { return members_ ? members_->at(rank) : rank; }
   [[nodiscard]] Watchdog& watchdog() const { return *watchdog_; }
+
+  /// The ranks that pass the same `color`, in the order that they have in this team.
+  [[nodiscard]] Team split(const Call& call, int color) const;
 
   /// Every rank's `value`, in rank order. Its bytes grow with the square of the ranks.
   template <class T>
   [[nodiscard]] std::vector<T> all_gather(const Call& call, const T& value) const {
-    return watchdog_->exchange(call.name, value, call.timeout);
+    return from_wire<std::vector<T>>(exchange(call, {Collective::all_gather, to_wire(element(value))}));
   }
 
   /// Every rank's `value` on rank 0, and nothing on the others.
   template <class T>
   [[nodiscard]] std::vector<T> gather(const Call& call, const T& value) const {
-    std::vector<T> values = all_gather(call, value);
-    return rank_ == 0 ? values : std::vector<T>();
+    return from_wire<std::vector<T>>(exchange(call, {Collective::gather, to_wire(element(value))}));
   }
 
   /// The `value` of rank `root`.
   template <class T>
   [[nodiscard]] T broadcast(const Call& call, const T& value, int root = 0) const {
-    return all_gather(call, rank_ == root ? value : T()).at(root);
+    return from_wire<T>(exchange(call, {Collective::broadcast, rank_ == root ? to_wire(value) : "", root}));
   }
 
   [[nodiscard]] Reduced reduce(const Call& call, const Report& report) const;
@@ -74,9 +56,19 @@ class Team {
   Reduced reduce_together(const Call& call, const std::function<Report()>& make) const;
 
  private:
+  template <class T>
+  static const T& element(const T& value) {
+    static_assert(!std::is_same_v<T, bool>, "a vector<bool> travels as bits; use any() or reduce()");
+    return value;
+  }
+
+  [[nodiscard]] std::string exchange(const Call& call, Request request) const;
+
   std::shared_ptr<Watchdog> watchdog_;
   int rank_;
   int size_;
+  int id_ = 0;                                       ///< The hub's name for the team.
+  std::shared_ptr<const std::vector<int>> members_;  ///< Their ranks in the job. Null for the whole job.
 };
 
 }  // namespace shardline

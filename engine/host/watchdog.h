@@ -4,39 +4,40 @@
 #include <condition_variable>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
+#include <thread>
 
-#include "engine/host/hub.h"
-#include "engine/host/wire.h"
+#include "engine/host/clock_offset.h"
+#include "engine/host/mailbox.h"
+#include "engine/host/protocol.h"
 #include "engine/util/clock.h"
 
 namespace shardline {
 
-/// A rank's line to the other hosts. It carries small exchanges, reports the rank's progress to the
-/// hub, and turns the hub's verdict into RankError. A fault is final for the whole job.
+class Connection;
+class Hub;
+class Link;
+class Referee;
+
+/// Reports this rank's progress to the hub, and turns the hub's verdict into RankError. Every wait for
+/// another rank goes through it, so that every wait ends. A fault is final for the whole job.
 class Watchdog {
  public:
   /// For a job of one rank.
-  Watchdog() = default;
-  /// `hub` is given on rank 0 alone.
-  Watchdog(int rank, int size, double timeout, Descriptor socket, const std::string& token,
+  Watchdog();
+  /// `link` leads to the hub, which is given on rank 0 alone.
+  Watchdog(int rank, int size, double timeout, std::unique_ptr<Link> link, const std::string& token,
            std::unique_ptr<Hub> hub);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
-  /// Every rank's `value`, in rank order. `call` is the user's call, which all must be in.
-  template <class T>
-  std::vector<T> exchange(std::string_view call, const T& value, double timeout) {
-    std::vector<T> values;
-    for (const std::string& bytes : exchange_bytes(call, to_wire(value), timeout)) {
-      values.push_back(from_wire<T>(bytes));
-    }
-    values.resize(size_, T(values.front()));
-    return values;
-  }
+  /// Sends this rank's part in a host collective of `team`, and waits for the result.
+  std::string call_hub(const Call& call, int team, Request request);
 
-  /// Counts a collective on tensors. `doing` must be a literal.
+  /// Counts a collective on tensors. All ranks of the job count alike, whichever teams they run it in.
   void launching(const char* doing, double timeout);
 
   /// Throws RankError if the job has failed.
@@ -51,27 +52,28 @@ class Watchdog {
   /// Stops the job. `cause` follows this rank's name, as in "rank 1 raised ...". A lone rank has
   /// nobody to stop, and stays usable.
   void fail(const std::string& cause);
-  /// The same, for a tick, whose thread cannot wait for itself to hear the hub.
+  /// The same, but returns before the others have been told.
   void fail_without_waiting(const std::string& cause);
-  /// For a transport that broke: waits for the real cause, and throws it.
+  /// For a transport that broke, which is often the effect of another rank's fault. Waits a few seconds
+  /// for the hub to name that fault, and otherwise stops the job with `symptom`. Throws RankError.
   [[noreturn]] void blame(const std::string& symptom);
-  /// Tells the others why, should this rank now fall behind or leave.
+  /// Records an error that this rank threw. The verdict quotes it if the rank now falls behind or leaves.
   void note_error(const std::string& error, bool stopped);
-  /// Says goodbye, once.
+  /// Tells the hub that this process ends with `status`, and closes the link. Later calls do nothing.
   void leave(int status);
 
+  /// Calls `tick` about ten times a second, until the result is dropped. It runs on the thread that
+  /// hears the hub, so it must not block or call a device's driver.
+  [[nodiscard]] std::shared_ptr<void> on_tick(std::function<void()> tick);
+
+  [[nodiscard]] Mailbox& mailbox() { return mailbox_; }
   /// Sends `payload` to all ranks, and returns what they send under the same key within `seconds`.
-  /// Not collective.
   std::vector<std::optional<std::string>> share(const std::string& key, const std::string& payload,
                                                 double seconds);
   /// Added to this host's `seconds_now()`, gives rank 0's.
-  [[nodiscard]] double clock_offset() const;
-
-  /// Calls `tick` on the watchdog's thread about ten times a second, until the result is dropped.
-  [[nodiscard]] std::shared_ptr<void> on_tick(std::function<void()> tick);
-
-  /// This rank's address on the way to rank 0, and rank 0's as seen from here.
-  [[nodiscard]] const std::pair<std::string, std::string>& addresses() const { return addresses_; }
+  [[nodiscard]] double clock_offset() const { return clock_offset_.seconds(); }
+  /// The bytes of all messages between this rank and the hub so far.
+  [[nodiscard]] std::int64_t traffic() const;
 
   /// Called during waits on the user's thread. It throws to interrupt them.
   std::function<void()> interrupt;
@@ -79,11 +81,12 @@ class Watchdog {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  std::vector<std::string> exchange_bytes(std::string_view call, const std::string& payload, double timeout);
-  void run();
   void receive(const std::string& message);
   void tick(double elapsed);
+  /// Without a hub there is no verdict, so the rank judges for itself whether rank 0 is at fault.
+  std::optional<std::string> judge_hub(double elapsed);
   void send(const std::string& message);
+  void send_heartbeat();
   void set_cause(const std::string& cause);
   void run_interrupt();
   [[nodiscard]] Progress progress() const;
@@ -92,30 +95,27 @@ class Watchdog {
   int rank_ = 0;
   int size_ = 1;
   std::unique_ptr<Hub> hub_;
-  std::pair<std::string, std::string> addresses_;
-  Descriptor wake_;
+  Mailbox mailbox_{rank_, [this](const std::string& message) { send(message); }};
+  ClockOffset clock_offset_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::unique_ptr<Link> link_;
   Progress progress_;
   double waiting_since_ = 0;
   double waiting_until_ = 0;
-  std::optional<std::vector<std::string>> reply_;
-  std::map<int, std::pair<std::string, std::string>> posts_;
-  std::optional<Referee> without_hub_;  ///< Takes over once rank 0 has gone.
+  std::map<int, std::uint64_t> sequences_;  ///< The host collectives that each team has completed.
+  std::optional<std::string> result_;
+  std::unique_ptr<Referee> without_hub_;  ///< Takes over once rank 0 has left.
   double hub_gone_for_ = 0;
   double hub_silent_for_ = 0;
   double since_heartbeat_ = 0;
-  double best_round_trip_ = 1e9;
-  double clock_offset_ = 0;
   std::string cause_;
   std::atomic<bool> failed_ = false;
   bool left_ = false;
 
   std::mutex ticks_mutex_;
   std::map<const void*, std::function<void()>> ticks_;
-  std::jthread thread_;
+  std::unique_ptr<Connection> connection_;  ///< Null for a lone rank.
 };
 
 }  // namespace shardline

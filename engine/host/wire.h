@@ -33,7 +33,11 @@ class Packer {
   template <class T>
   void put(const std::vector<T>& values) {
     put(values.size());
-    for (const T& value : values) put(value);
+    if constexpr (std::is_scalar_v<T>) {
+      bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+    } else {
+      for (const T& value : values) put(value);
+    }
   }
   template <class T>
   void put(const T& value) {

@@ -9,6 +9,7 @@
 #include <iostream>
 #include <system_error>
 
+#include "engine/host/link.h"
 #include "engine/util/clock.h"
 #include "engine/util/environment.h"
 #include "engine/util/failure.h"

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "engine/host/hub.h"
 #include "engine/util/clock.h"
 #include "engine/util/environment.h"
 #include "engine/util/text.h"
@@ -35,7 +36,7 @@ Member this_member(const Launch& launch) {
 }
 
 /// What rank 0 publishes once all have arrived, or once it has given up.
-struct Roll {
+struct Roster {
   std::string problem;
   std::vector<Member> members;
   int hub_port = 0;
@@ -46,9 +47,9 @@ struct Roll {
   }
 };
 
-class Meeting {
+class Rendezvous {
  public:
-  Meeting(const Launch& launch, const JoinOptions& options, double timeout)
+  Rendezvous(const Launch& launch, const JoinOptions& options, double timeout)
       : launch_(launch),
         interrupt_(options.interrupt),
         timeout_(timeout),
@@ -97,16 +98,16 @@ class Meeting {
     store.set(text("member/{}", launch_.rank), to_wire(launch_.size, this_member(launch_)));
   }
 
-  Roll call_roll(c10d::Store& store) {
-    Roll roll;
+  Roster gather_roster(c10d::Store& store) {
+    Roster roster;
     const auto arrived = [&](int rank) { return store.check({text("member/{}", rank)}); };
-    for (int rank = 0; rank < launch_.size && roll.problem.empty(); ++rank) {
+    for (int rank = 0; rank < launch_.size && roster.problem.empty(); ++rank) {
       if (!wait([&] { return arrived(rank); }, 0)) {
         std::vector<int> missing;
         for (int r = rank; r < launch_.size; ++r) {
           if (r == rank || !arrived(r)) missing.push_back(r);
         }
-        roll.problem = text(
+        roster.problem = text(
             "{} of {} did not arrive at {} within {} s.\nLook at the missing ranks' "
             "output, and check that they can reach that address.",
             ranks_text(missing), launch_.size, place_, timeout_);
@@ -115,16 +116,16 @@ class Meeting {
       const std::string bytes = store.get_to_str(text("member/{}", rank));
       Unpacker read(bytes);
       if (const int size = read.next<int>(); size != launch_.size) {
-        roll.problem = text("rank {} counts {} ranks, but rank 0 counts {}.", rank, size, launch_.size);
+        roster.problem = text("rank {} counts {} ranks, but rank 0 counts {}.", rank, size, launch_.size);
       }
-      roll.members.push_back(read.next<Member>());
+      roster.members.push_back(read.next<Member>());
     }
-    return roll;
+    return roster;
   }
 
-  Roll await_roll(c10d::Store& store) {
+  Roster await_roster(c10d::Store& store) {
     // Rank 0 may have started later than this rank, and only it can say who is missing.
-    if (!wait([&] { return store.check({"roll"}); }, std::min(timeout_, 5.0))) {
+    if (!wait([&] { return store.check({"roster"}); }, std::min(timeout_, 5.0))) {
       std::vector<int> missing;
       for (int rank = 0; rank < launch_.size; ++rank) {
         if (!store.check({text("member/{}", rank)})) missing.push_back(rank);
@@ -132,7 +133,7 @@ class Meeting {
       refuse(text("{} did not arrive at {} within {} s.",
                   ranks_text(missing.empty() ? std::vector{0} : missing), place_, timeout_));
     }
-    return from_wire<Roll>(store.get_to_str("roll"));
+    return from_wire<Roster>(store.get_to_str("roster"));
   }
 
   [[nodiscard]] const std::string& place() const { return place_; }
@@ -179,8 +180,7 @@ void count_local_ranks(std::vector<Member>& members) {
 
 /// The address that leads to rank 0 is one that the others can reach, whatever the host's name
 /// resolves to. Rank 0's own host learns its address from a rank elsewhere.
-void choose_address(Job& job, double timeout) {
-  const auto& [own, hub] = job.team.watchdog().addresses();
+void choose_address(Job& job, const std::string& own, const std::string& hub, double timeout) {
   const auto hubs = job.team.all_gather({"start-up", timeout}, hub);
   const auto is_remote = [&](int rank) { return job.members[rank].machine != job.members[0].machine; };
   job.network.address = own;
@@ -189,33 +189,39 @@ void choose_address(Job& job, double timeout) {
   }
 }
 
-void meet(Job& job, Meeting& meeting, const Launch& launch, const JoinOptions& options, double timeout) {
+void meet(Job& job, Rendezvous& place, const Launch& launch, const JoinOptions& options, double timeout) {
   job.network.store = c10::make_intrusive<c10d::PrefixStore>(
-      "shardline/" + launch.attempt, options.store ? options.store : meeting.open_store());
-  meeting.sign_in(*job.network.store);
-  Roll roll =
-      launch.rank == 0 ? meeting.call_roll(*job.network.store) : meeting.await_roll(*job.network.store);
-  const auto with_rank_zero = [&](const Member& member) { return member.machine == roll.members[0].machine; };
-  job.network.one_machine = std::ranges::all_of(roll.members, with_rank_zero);
+      "shardline/" + launch.attempt, options.store ? options.store : place.open_store());
+  place.sign_in(*job.network.store);
+  Roster roster =
+      launch.rank == 0 ? place.gather_roster(*job.network.store) : place.await_roster(*job.network.store);
+  const auto with_rank_zero = [&](const Member& member) {
+    return member.machine == roster.members[0].machine;
+  };
+  job.network.one_machine = std::ranges::all_of(roster.members, with_rank_zero);
   std::unique_ptr<Hub> hub;
   if (launch.rank == 0) {
-    if (roll.problem.empty()) {
-      roll.token = random_token();
-      hub = std::make_unique<Hub>(launch.size, job.network.one_machine, roll.token);
-      roll.hub_port = hub->port();
+    if (roster.problem.empty()) {
+      roster.token = random_token();
+      hub = std::make_unique<Hub>(launch.size, job.network.one_machine, roster.token);
+      roster.hub_port = hub->port();
     }
-    job.network.store->set("roll", to_wire(roll));
-    if (!roll.problem.empty()) std::this_thread::sleep_for(500ms);  // the store ends with this rank
+    job.network.store->set("roster", to_wire(roster));
+    if (!roster.problem.empty()) std::this_thread::sleep_for(500ms);  // the store ends with this rank
   }
-  if (!roll.problem.empty()) meeting.refuse(roll.problem);
-  const std::string host = with_rank_zero(roll.members[launch.rank]) ? "127.0.0.1"
-                           : launch.address.empty()                  ? roll.members[0].host
-                                                                     : launch.address;
-  job.members = std::move(roll.members);
-  job.team =
-      Team(std::make_shared<Watchdog>(launch.rank, launch.size, timeout, meeting.connect(host, roll.hub_port),
-                                      roll.token, std::move(hub)),
-           launch.rank, launch.size);
+  if (!roster.problem.empty()) place.refuse(roster.problem);
+  const std::string host = with_rank_zero(roster.members[launch.rank]) ? "127.0.0.1"
+                           : launch.address.empty()                    ? roster.members[0].host
+                                                                       : launch.address;
+  job.members = std::move(roster.members);
+  auto link = std::make_unique<Link>(place.connect(host, roster.hub_port));
+  const std::string own_address = link->local_address();
+  const std::string hub_address = link->peer_address();
+  job.team = Team(std::make_shared<Watchdog>(launch.rank, launch.size, timeout, std::move(link), roster.token,
+                                             std::move(hub)),
+                  launch.rank, launch.size);
+  job.team.watchdog().interrupt = options.interrupt;
+  choose_address(job, own_address, hub_address, timeout);
 }
 
 }  // namespace
@@ -226,18 +232,16 @@ std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options
     job->network.store = c10::make_intrusive<c10d::HashStore>();
     job->members = {this_member(launch)};
   } else {
-    Meeting meeting(launch, options, timeout);
+    Rendezvous place(launch, options, timeout);
     try {
-      meet(*job, meeting, launch, options, timeout);
+      meet(*job, place, launch, options, timeout);
     } catch (const c10::DistError& error) {
-      meeting.refuse(
+      place.refuse(
           text("rank 0 stopped answering at {} while the ranks were gathering ({}).\nLook at its output.",
-               meeting.place(), error.what_without_backtrace()));
+               place.place(), error.what_without_backtrace()));
     }
   }
-  job->team.watchdog().interrupt = options.interrupt;
   count_local_ranks(job->members);
-  if (job->team.size() > 1) choose_address(*job, timeout);
   return job;
 }
 
