@@ -16,8 +16,10 @@ constexpr double kSecondsToClose = 3;
 
 }  // namespace
 
-Connection::Connection(std::unique_ptr<Link> link)
-    : link_(std::move(link)), wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+Connection::Connection(std::unique_ptr<Link> link, double network_timeout)
+    : network_timeout_(network_timeout),
+      link_(std::move(link)),
+      wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
 void Connection::listen(Listener listener) {
   thread_ = std::jthread(
@@ -45,6 +47,7 @@ void Connection::run(const std::stop_token& stop, const Listener& listener) {
     const double elapsed = seconds_now() - ticked;
     if (elapsed < kTick) continue;
     ticked += elapsed;
+    drop_if_lost();
     // A long gap means that this process was suspended, which says nothing about the others.
     listener.tick(std::min(elapsed, 1.0));
   }
@@ -58,6 +61,13 @@ void Connection::run(const std::stop_token& stop, const Listener& listener) {
     if (wait()) read(listener);
     lock.lock();
   }
+  link_ = nullptr;
+  open_ = false;
+}
+
+void Connection::drop_if_lost() {
+  const std::scoped_lock lock(mutex_);
+  if (!link_ || !link_->lost_for(network_timeout_)) return;
   link_ = nullptr;
   open_ = false;
 }

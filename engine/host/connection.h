@@ -19,7 +19,8 @@ class Connection {
     std::function<void(double elapsed)> tick;
   };
 
-  explicit Connection(std::unique_ptr<Link> link);
+  /// The link counts as closed once the hub's host has not answered for `network_timeout` seconds.
+  Connection(std::unique_ptr<Link> link, double network_timeout);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() { close(); }
@@ -40,7 +41,9 @@ class Connection {
   /// Sleeps until the socket is ready or a tick has passed, and returns whether it is ready.
   bool wait();
   void read(const Listener& listener);
+  void drop_if_lost();
 
+  double network_timeout_;
   std::mutex mutex_;
   std::unique_ptr<Link> link_;
   bool closing_ = false;

@@ -1,7 +1,6 @@
 #include "engine/host/hub.h"
 
 #include <sys/epoll.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -25,29 +24,20 @@ void watch(const Descriptor& epoll, int operation, int fd, std::uint32_t events 
   ::epoll_ctl(epoll.get(), operation, fd, &event);
 }
 
-/// Rank 0 holds a link to the store and one to the hub for every rank.
-void allow_descriptors(rlim_t count) {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= count) return;
-  limit.rlim_cur = std::min(count, limit.rlim_max);
-  ::setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 }  // namespace
 
-Hub::Hub(int size, bool loopback_only, std::string token)
-    : listener_(listen_on(0, loopback_only)),
+Hub::Hub(JobSettings settings, bool loopback_only)
+    : settings_(std::move(settings)),
+      listener_(listen_on(0, loopback_only)),
       epoll_(::epoll_create1(EPOLL_CLOEXEC)),
       port_(port_of(listener_)),
-      token_(std::move(token)),
-      ranks_(size),
-      referee_(size),
+      ranks_(settings_.size),
+      referee_(settings_.size),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 Hub::~Hub() = default;
 
 void Hub::run(const std::stop_token& stop) {
-  allow_descriptors(3 * ranks_.size() + 512);
   watch(epoll_, EPOLL_CTL_ADD, listener_.get());
   double judged = seconds_now();
   while (!closing_) {
@@ -55,6 +45,7 @@ void Hub::run(const std::stop_token& stop) {
     const double elapsed = seconds_now() - judged;
     if (elapsed < kTick) continue;
     judged += elapsed;
+    drop_lost();
     // A long gap means that the whole job was suspended, which is nobody's stall.
     if (const auto cause = referee_.judge(std::min(elapsed, 1.0))) announce(*cause);
     if (ranks_.front() == nullptr && stop.stop_requested()) break;
@@ -88,6 +79,15 @@ void Hub::accept() {
     peers_[fd].link = std::make_unique<Link>(std::move(socket));
     watch(epoll_, EPOLL_CTL_ADD, fd);
   }
+  if (errno != EMFILE && errno != ENFILE) return;
+  stop_listening();
+  announce(
+      "rank 0 cannot open a connection for every rank: too many open files.\nRaise ulimit -n on its host.");
+}
+
+void Hub::stop_listening() {
+  watch(epoll_, EPOLL_CTL_DEL, listener_.get());
+  listener_ = Descriptor();
 }
 
 void Hub::serve(Peer& peer) {
@@ -106,15 +106,13 @@ void Hub::serve(Peer& peer) {
 
 void Hub::greet(Peer& peer, const std::string& hello) {
   Unpacker read(hello);
-  const bool ours = read.next<Message>() == Message::hello && read.next<std::string>() == token_;
+  const bool ours = read.next<Message>() == Message::hello && read.next<std::string>() == settings_.token;
   const int rank = read.next<int>();
   if (!ours || ranks_.at(rank) != nullptr) throw std::invalid_argument("not a rank of this job");
   peer.rank = rank;
   ranks_[rank] = &peer;
   if (cause_) send(rank, Link::frame(to_wire(Message::fault, *cause_)));
-  if (++greeted_ < std::ssize(ranks_)) return;
-  watch(epoll_, EPOLL_CTL_DEL, listener_.get());
-  listener_ = Descriptor();
+  if (++greeted_ == settings_.size) stop_listening();
 }
 
 void Hub::drop(Peer& peer) {
@@ -126,6 +124,12 @@ void Hub::drop(Peer& peer) {
   const int fd = peer.link->fd();
   watch(epoll_, EPOLL_CTL_DEL, fd);
   peers_.erase(fd);
+}
+
+void Hub::drop_lost() {
+  for (Peer* peer : ranks_) {
+    if (peer != nullptr && peer->link->lost_for(settings_.network_timeout)) drop(*peer);
+  }
 }
 
 void Hub::handle(int rank, const std::string& message) {
@@ -149,7 +153,7 @@ void Hub::handle(int rank, const std::string& message) {
   progress.call = referee_.call_of(rank);
   referee_.report(rank, std::move(progress));
   if (kind == Message::heartbeat) {
-    send(rank, Link::frame(to_wire(kind, read.next<double>(), seconds_now())));
+    send(rank, Link::frame(to_wire(kind, read.next<double>(), seconds_now(), referee_.overdue(rank))));
   } else if (kind == Message::bye) {
     referee_.exited(rank, read.next<int>());
     if (rank != 0) return;

@@ -14,7 +14,7 @@ namespace shardline {
 /// the referee's verdict. If rank 0 dies, the closed links say so.
 class Hub {
  public:
-  Hub(int size, bool loopback_only, std::string token);
+  Hub(JobSettings settings, bool loopback_only);
   Hub(const Hub&) = delete;
   Hub& operator=(const Hub&) = delete;
   /// Returns once the hub has passed on rank 0's departure.
@@ -38,6 +38,8 @@ class Hub {
   void serve(Peer& peer);
   void greet(Peer& peer, const std::string& hello);
   void drop(Peer& peer);
+  void drop_lost();
+  void stop_listening();
   void handle(int rank, const std::string& message);
   void add_to_call(int rank, const CallKey& key, Request request);
 
@@ -46,10 +48,10 @@ class Hub {
   void broadcast(const std::string& message, int except = -1);
   void announce(const std::string& cause);
 
+  JobSettings settings_;
   Descriptor listener_;
   Descriptor epoll_;
   int port_;
-  std::string token_;
   std::map<int, Peer> peers_;  ///< By descriptor.
   std::vector<Peer*> ranks_;   ///< Null before a rank has come and after it has gone.
   int greeted_ = 0;

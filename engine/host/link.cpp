@@ -1,14 +1,18 @@
 #include "engine/host/link.h"
 
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
+#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -113,12 +117,37 @@ Descriptor try_connect(const std::string& host, int port, std::string& why) {
   return Descriptor();
 }
 
+std::string interface_of(const std::string& address) {
+  ifaddrs* found = nullptr;
+  if (::getifaddrs(&found) != 0) return "";
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> list(found, &::freeifaddrs);
+  for (const ifaddrs* at = found; at != nullptr; at = at->ifa_next) {
+    std::array<char, NI_MAXHOST> host{};
+    const bool named =
+        at->ifa_addr != nullptr && ::getnameinfo(at->ifa_addr, sizeof(sockaddr_in6), host.data(), host.size(),
+                                                 nullptr, 0, NI_NUMERICHOST) == 0;
+    if (named && address == host.data()) return at->ifa_name;
+  }
+  return "";
+}
+
+std::int64_t allow_descriptors(std::int64_t wanted) {
+  std::error_code ignored;
+  const std::int64_t open = std::distance(std::filesystem::directory_iterator("/proc/self/fd", ignored), {});
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
+  limit.rlim_cur = std::clamp<rlim_t>(open + wanted, limit.rlim_cur, limit.rlim_max);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<std::int64_t>(std::min<rlim_t>(limit.rlim_cur, open + wanted)) - open;
+}
+
 Link::Link(Descriptor socket) : socket_(std::move(socket)) {
   set_option(fd(), IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd(), SOL_SOCKET, SO_KEEPALIVE, 1);
+  // An idle link is probed, so that lost_for() has something to go by.
   set_option(fd(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
-  set_option(fd(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set_option(fd(), IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * kLostAfterSeconds);
+  set_option(fd(), IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set_option(fd(), IPPROTO_TCP, TCP_KEEPCNT, 127);
   const std::scoped_lock lock(ForkGuard::instance().mutex);
   ForkGuard::instance().links.insert(fd());
 }
@@ -154,6 +183,15 @@ void Link::flush() {
 }
 
 void Link::finish() { ::shutdown(fd(), SHUT_WR); }
+
+bool Link::lost_for(double seconds) const {
+  // TCP_USER_TIMEOUT would be simpler, but it also ends a link whose peer answers with a full buffer.
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  if (::getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return false;
+  const bool unanswered = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
+  return unanswered && std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv) > 1000 * seconds;
+}
 
 bool Link::fill() {
   std::array<char, 1 << 16> chunk;  // NOLINT(*-member-init): recv fills what is read

@@ -17,11 +17,19 @@ int port_of(const Descriptor& socket);
 /// One attempt of at most a second for each address of `host`. On failure, sets `why`.
 Descriptor try_connect(const std::string& host, int port, std::string& why);
 
+/// The name of this host's network interface that has `address`, or nothing.
+std::string interface_of(const std::string& address);
+
+/// Lets this process open `wanted` more descriptors, as far as its hard limit allows. Returns how many it
+/// can open then.
+std::int64_t allow_descriptors(std::int64_t wanted);
+
 class Link {
  public:
-  /// A host that acknowledges nothing for this long counts as lost.
-  static constexpr int kLostAfterSeconds = 7;
   static constexpr std::size_t kLargestMessage = std::size_t{1} << 30;
+
+  /// The kernel gives up on a silent host by itself, some minutes after this.
+  static constexpr double kLongestSilence = 600;
 
   explicit Link(Descriptor socket);
   Link(const Link&) = delete;
@@ -43,6 +51,10 @@ class Link {
   [[nodiscard]] bool has_unsent() const { return !out_.empty(); }
   /// Tells the peer that nothing follows.
   void finish();
+
+  /// Whether the peer's host has acknowledged nothing for `seconds`. The host of a process that is only
+  /// suspended goes on acknowledging.
+  [[nodiscard]] bool lost_for(double seconds) const;
 
   /// Reads what has arrived. False once the peer is gone; earlier messages can still be taken.
   bool fill();

@@ -17,6 +17,14 @@ enum class Message : std::uint8_t {
   bye,        ///< Progress, the exit status
 };
 
+/// What the hub and all ranks of a job are started with.
+struct JobSettings {
+  int size = 1;
+  std::string token{};  ///< The hub takes only connections that know it.
+  double timeout = 0;   ///< Seconds that a rank may keep others waiting, until an engine sets its own.
+  double network_timeout = 30;  ///< Seconds that a host may be unreachable.
+};
+
 /// Where a rank is. The referee compares these.
 struct Progress {
   std::uint64_t launched = 0;  ///< Collectives on tensors that it has begun, of all engines.

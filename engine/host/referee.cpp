@@ -15,7 +15,10 @@ auto position(const Progress& progress) { return std::pair(progress.launched, !p
 
 constexpr std::string_view kSameCalls =
     "Every rank must make the same calls to backward(), step(), save(), load() and export(), in the same "
-    "order.";
+    "order. A signal handler must make none of them: use save_if_preempted().";
+
+constexpr std::string_view kSameBatches =
+    "If it ran out of batches, give every rank the same number, as DistributedSampler does.";
 
 }  // namespace
 
@@ -114,16 +117,15 @@ std::optional<std::string> Referee::judge_departures() const {
     if (rank.dead_for && *rank.dead_for >= kAfterDeath) {
       return text(
           "rank {} died without a word: it was killed, crashed or lost its network.\n"
-          "Look at its output, and for the out-of-memory killer on its host.{}",
+          "Look at its output, and for the out-of-memory killer on its host. SHARDLINE_NETWORK_TIMEOUT sets "
+          "how long a host may be unreachable.{}",
           r, last_error(r));
     }
     if (!rank.exit_status || !(waiter[r] || (stuck && r != ahead))) continue;
     const int waiting = waiter[r].value_or(ahead);
     return text("rank {} exited with status {} while rank {} was in {}.\n{}{}{}", r, *rank.exit_status,
                 waiting, activity(waiting),
-                *rank.exit_status == 0 && rank.progress.error.empty()
-                    ? "If it ran out of batches, give every rank the same number, as DistributedSampler does."
-                    : "Look at its output.",
+                *rank.exit_status == 0 && rank.progress.error.empty() ? kSameBatches : "Look at its output.",
                 last_error(r), advice());
   }
   return std::nullopt;
@@ -180,16 +182,26 @@ std::optional<std::string> Referee::judge_stalls(double seconds) {
     if (rank.behind_for > kAfterError && rank.progress.stopped && !rank.progress.error.empty()) {
       return text("rank {} stopped on an error: {}", r, rank.progress.error);
     }
-    const double timeout = ranks_[waiter[r].value_or(ahead)].progress.timeout;
+    const int waiting = waiter[r].value_or(ahead);
+    if (rank.behind_for > kAfterError && rank.progress.exiting) {
+      return text("rank {} began to exit while rank {} was in {}.\n{}{}", r, waiting, activity(waiting),
+                  kSameBatches, last_error(r));
+    }
+    const double timeout = ranks_[waiting].progress.timeout;
+    rank.overdue = rank.behind_for > std::max(timeout - 5, 0.0);
     if (rank.behind_for > timeout || rank.silent_for > timeout + 1) stalled.push_back(r);
   }
   if (front.timeout <= 0) return std::nullopt;  // no rank has reported yet
   if (!stalled.empty()) {
     const int waiting = waiter[stalled.front()].value_or(ahead);
-    return text(
-        "{} stalled: rank {} waited in {} for more than the timeout of {} s.\n"
-        "Look at what it was doing, such as loading data, or raise timeout.",
-        ranks_text(stalled), waiting, activity(waiting), ranks_[waiting].progress.timeout);
+    const std::string& location = ranks_[stalled.front()].progress.location;
+    return text("{} stalled: rank {} waited in {} for more than the timeout of {} s.\n{}",
+                ranks_text(stalled), waiting, activity(waiting), ranks_[waiting].progress.timeout,
+                location.empty()
+                    ? "Look at what it was doing, such as loading data, or raise timeout."
+                    : text("Rank {} was at {}.\nIf that waits for other ranks, they must make the same "
+                           "call there. If it is only slow, raise timeout.",
+                           stalled.front(), location));
   }
   if (front.call.empty() && front.waited > front.timeout + 3) {
     return text(

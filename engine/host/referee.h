@@ -28,6 +28,9 @@ class Referee {
   /// Records that the ranks of `team` are no longer in a call.
   void complete_call(int team);
 
+  /// Whether `rank` will soon be called stalled, so that it should say where its program is.
+  [[nodiscard]] bool overdue(int rank) const { return ranks_[rank].overdue; }
+
   /// Lets `seconds` pass, and returns why the job must stop, if it must.
   std::optional<std::string> judge(double seconds);
   /// The part of the judgement that needs no word from the ranks that are still running.
@@ -40,6 +43,7 @@ class Referee {
     std::optional<double> dead_for;
     double silent_for = 0;
     double behind_for = 0;
+    bool overdue = false;
   };
 
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }

@@ -5,23 +5,31 @@
 #include "engine/host/connection.h"
 #include "engine/host/hub.h"
 #include "engine/host/wire.h"
+#include "engine/util/failure.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
 namespace shardline {
+namespace {
 
 using namespace std::chrono_literals;
 
+/// Whether this thread runs the program's signal handlers from inside one of our waits.
+thread_local bool in_signal_handler = false;
+
+}  // namespace
+
 Watchdog::Watchdog() = default;
 
-Watchdog::Watchdog(int rank, int size, double timeout, std::unique_ptr<Link> link, const std::string& token,
+Watchdog::Watchdog(int rank, const JobSettings& settings, std::unique_ptr<Link> link,
                    std::unique_ptr<Hub> hub)
     : rank_(rank),
-      size_(size),
+      size_(settings.size),
       hub_(std::move(hub)),
-      progress_{.doing = "start-up", .timeout = timeout},
-      connection_(std::make_unique<Connection>(std::move(link))) {
-  send(to_wire(Message::hello, token, rank));
+      progress_{.doing = "start-up", .timeout = settings.timeout},
+      timeout_(settings.timeout),
+      connection_(std::make_unique<Connection>(std::move(link), settings.network_timeout)) {
+  send(to_wire(Message::hello, settings.token, rank));
   send_heartbeat();
   connection_->listen(
       {[this](const std::string& message) { receive(message); }, [this](double elapsed) { tick(elapsed); }});
@@ -46,9 +54,31 @@ void Watchdog::send_heartbeat() {
 
 std::int64_t Watchdog::traffic() const { return connection_ ? connection_->bytes() : 0; }
 
+void Watchdog::check_caller(const std::string& call) const {
+  if (size_ > 1 && inherited()) {
+    throw Error(
+        text("{} was called in a process that rank {} forked, such as a data loader's worker. Only the "
+             "rank's own process can talk to the other ranks.",
+             call, rank_));
+  }
+  if (in_signal_handler) {
+    throw Error(
+        text("{} on rank {} was called from a signal handler, while the rank waited for the others.\n"
+             "Only set a flag in the handler, or call engine.save_if_preempted() after each step.",
+             call, rank_));
+  }
+}
+
 std::string Watchdog::call_hub(const Call& call, int team, Request request) {
+  check_caller(call.name);
   check();
   Lock lock(mutex_);
+  if (!progress_.call.empty()) {
+    throw Error(
+        text("{} on rank {} was called while another thread was in {}.\nMake collective calls from one "
+             "thread at a time.",
+             call.name, rank_, progress_.call));
+  }
   progress_.call = call.name;
   progress_.advice = call.advice;
   progress_.team = team;
@@ -62,17 +92,29 @@ std::string Watchdog::call_hub(const Call& call, int team, Request request) {
     lock.lock();
   }
   if (!result_) throw_cause();
+  progress_.call.clear();
+  progress_.advice.clear();
+  progress_.location.clear();
+  progress_.error.clear();
+  progress_.timeout = timeout_;
   return *std::exchange(result_, std::nullopt);
 }
 
 void Watchdog::launching(const char* doing, double timeout) {
+  check_caller(doing);
   check();
   const Lock lock(mutex_);
   ++progress_.launched;
   progress_.doing = doing;
-  progress_.timeout = timeout;
+  progress_.timeout = timeout_ = timeout;
+  progress_.location.clear();
   progress_.error.clear();
   waiting_until_ = 0;
+}
+
+double Watchdog::timeout() const {
+  const Lock lock(mutex_);
+  return timeout_;
 }
 
 void Watchdog::throw_cause() const { throw RankError(text("RankError on rank {}: {}", rank_, cause_)); }
@@ -82,11 +124,17 @@ void Watchdog::check() const {
 }
 
 void Watchdog::run_interrupt() {
+  // A lone rank waits for nobody. Its interrupt is left until the call has ended, with the step whole.
+  if (!interrupt || size_ == 1 || in_signal_handler) return;
+  in_signal_handler = true;
   try {
-    // A lone rank waits for nobody. Its interrupt is left until the call has ended, with the step whole.
-    if (interrupt && size_ > 1) interrupt();
+    interrupt();
+    in_signal_handler = false;
   } catch (...) {
-    fail("was interrupted.");
+    in_signal_handler = false;
+    // Python adds a traceback after an empty line.
+    const std::string message = Failure::current().message;
+    fail("was interrupted by " + message.substr(0, message.find("\n\n")));
     throw;
   }
 }
@@ -113,6 +161,7 @@ void Watchdog::set_cause(const std::string& cause) {
 }
 
 void Watchdog::fail(const std::string& cause) {
+  if (inherited()) return;
   const std::string named = text("rank {} {}", rank_, cause);
   Lock lock(mutex_);
   if (failed_ || size_ == 1) return;
@@ -140,10 +189,22 @@ void Watchdog::blame(const std::string& symptom) {
 }
 
 void Watchdog::note_error(const std::string& error, bool stopped) {
+  if (inherited()) return;
   const Lock lock(mutex_);
   progress_.error = error;
   progress_.stopped = stopped;
   send_heartbeat();
+}
+
+void Watchdog::note_location(const std::string& location) {
+  const Lock lock(mutex_);
+  progress_.location = location;
+  send_heartbeat();
+}
+
+void Watchdog::note_exiting() {
+  const Lock lock(mutex_);
+  progress_.exiting = true;
 }
 
 void Watchdog::leave(int status) {
@@ -183,6 +244,7 @@ void Watchdog::receive(const std::string& message) {
     case Message::heartbeat: {
       const auto sent = read.next<double>();
       clock_offset_.observe(sent, read.next<double>(), seconds_now());
+      overdue_ = read.next<bool>();
       break;
     }
     case Message::call: {
@@ -191,9 +253,6 @@ void Watchdog::receive(const std::string& message) {
       if (read.next<std::uint64_t>() != sequences_[progress_.team]) break;
       ++sequences_[progress_.team];
       result_ = read.next<std::string>();
-      progress_.call.clear();
-      progress_.advice.clear();
-      progress_.error.clear();
       lock.unlock();  // or the caller would wake only to wait for the lock
       changed_.notify_all();
       break;

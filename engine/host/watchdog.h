@@ -13,6 +13,7 @@
 #include "engine/host/mailbox.h"
 #include "engine/host/protocol.h"
 #include "engine/util/clock.h"
+#include "engine/util/process_mark.h"
 
 namespace shardline {
 
@@ -28,8 +29,7 @@ class Watchdog {
   /// For a job of one rank.
   Watchdog();
   /// `link` leads to the hub, which is given on rank 0 alone.
-  Watchdog(int rank, int size, double timeout, std::unique_ptr<Link> link, const std::string& token,
-           std::unique_ptr<Hub> hub);
+  Watchdog(int rank, const JobSettings& settings, std::unique_ptr<Link> link, std::unique_ptr<Hub> hub);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
@@ -37,8 +37,16 @@ class Watchdog {
   /// Sends this rank's part in a host collective of `team`, and waits for the result.
   std::string call_hub(const Call& call, int team, Request request);
 
+  /// Throws Error if `call` comes from a signal handler that runs inside a wait, or from a forked child.
+  void check_caller(const std::string& call) const;
+  /// Whether this is a copy in a forked child, which has none of the job's threads.
+  [[nodiscard]] bool inherited() const { return process_.inherited(); }
+
   /// Counts a collective on tensors. All ranks of the job count alike, whichever teams they run it in.
   void launching(const char* doing, double timeout);
+
+  /// That of the last collective on tensors, or before any, the job's.
+  [[nodiscard]] double timeout() const;
 
   /// Throws RankError if the job has failed.
   void check() const;
@@ -59,12 +67,19 @@ class Watchdog {
   [[noreturn]] void blame(const std::string& symptom);
   /// Records an error that this rank threw. The verdict quotes it if the rank now falls behind or leaves.
   void note_error(const std::string& error, bool stopped);
+  /// Records the line that the program is at, for the verdict on a stall.
+  void note_location(const std::string& location);
+  /// Records that the program has ended, before any cleaning up that may block.
+  void note_exiting();
   /// Tells the hub that this process ends with `status`, and closes the link. Later calls do nothing.
   void leave(int status);
 
   /// Calls `tick` about ten times a second, until the result is dropped. It runs on the thread that
   /// hears the hub, so it must not block or call a device's driver.
   [[nodiscard]] std::shared_ptr<void> on_tick(std::function<void()> tick);
+
+  /// Whether other ranks have waited for this one for almost their timeout.
+  [[nodiscard]] bool overdue() const { return overdue_; }
 
   [[nodiscard]] Mailbox& mailbox() { return mailbox_; }
   /// Sends `payload` to all ranks, and returns what they send under the same key within `seconds`.
@@ -94,6 +109,7 @@ class Watchdog {
 
   int rank_ = 0;
   int size_ = 1;
+  ProcessMark process_;
   std::unique_ptr<Hub> hub_;
   Mailbox mailbox_{rank_, [this](const std::string& message) { send(message); }};
   ClockOffset clock_offset_;
@@ -101,6 +117,7 @@ class Watchdog {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   Progress progress_;
+  double timeout_ = 0;
   double waiting_since_ = 0;
   double waiting_until_ = 0;
   std::map<int, std::uint64_t> sequences_;  ///< The host collectives that each team has completed.
@@ -111,6 +128,7 @@ class Watchdog {
   double since_heartbeat_ = 0;
   std::string cause_;
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> overdue_ = false;
   bool left_ = false;
 
   std::mutex ticks_mutex_;

@@ -1,5 +1,6 @@
 #include "engine/world/device_choice.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "engine/util/text.h"
@@ -28,6 +29,17 @@ int resolve(std::string entry, const std::string& list, const std::vector<std::s
 }
 
 }  // namespace
+
+std::string normal_device_list(const std::string& list) {
+  std::vector<std::string> entries = split_at(list, ',');
+  for (std::string& entry : entries) {
+    std::ranges::transform(entry, entry.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (entry.starts_with("gpu-")) entry.replace(0, 3, "GPU");
+    if (entry == "gpu") entry = "cuda";
+    if (entry == "cpu:0") entry = "cpu";
+  }
+  return joined(entries, ",");
+}
 
 int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank) {
   if (list.empty() || list == "cuda") {

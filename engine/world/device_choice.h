@@ -6,6 +6,9 @@
 
 namespace shardline {
 
+/// `list` as the other functions expect it, for spellings such as "CPU", "cpu:0", "GPU" and "CUDA:1".
+std::string normal_device_list(const std::string& list);
+
 /// The index in `visible` (UUIDs, in the order of the visibility mask) that `local_rank` takes from
 /// `list`, or from all of them if `list` is empty. Ranks wrap around, which serves one GPU per task;
 /// the rendezvous then refuses two on one GPU. Throws std::invalid_argument, listing what exists.

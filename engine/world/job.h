@@ -12,11 +12,12 @@ struct Member {
   std::string machine;  ///< Equal for ranks that share a kernel and a network namespace.
   int local_rank = 0;
   std::string device;
-  std::string uuid;  ///< Empty on the CPU.
-  std::string sources;
+  std::string uuid;     ///< Empty on the CPU.
+  std::string sources;  ///< Where its rank and its device came from.
+  std::string mask;     ///< CUDA_VISIBLE_DEVICES.
 
   static void fields(auto& self, auto& visit) {
-    visit(self.host, self.machine, self.local_rank, self.device, self.uuid, self.sources);
+    visit(self.host, self.machine, self.local_rank, self.device, self.uuid, self.sources, self.mask);
   }
 };
 
@@ -37,6 +38,9 @@ struct Job {
   std::atomic<bool> stop_requested = false;
   /// Set by that step, on all ranks alike.
   bool stop_agreed = false;
+
+  /// `network`, for a group of only some ranks.
+  [[nodiscard]] Network network_of(const Team& some) const;
 };
 
 }  // namespace shardline

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "engine/backend/backends.h"
+#include "engine/host/link.h"
 #include "engine/util/environment.h"
 #include "engine/util/failure.h"
 #include "engine/util/text.h"
@@ -16,12 +17,11 @@
 namespace shardline {
 namespace {
 
-/// The handlers that tell the other ranks how this process ended have no other way to its job.
-/// Never destroyed, since they run after static destructors.
+/// The process's job, for the exit and terminate handlers that tell the other ranks how it ended.
+/// Never destroyed, since those handlers can run after static destructors.
 struct Process {
   std::mutex mutex;
   std::shared_ptr<Job> job;
-  pid_t joined_by = 0;
   std::string devices;
   std::terminate_handler terminate = nullptr;
 
@@ -30,7 +30,9 @@ struct Process {
     return *process;
   }
   /// Null in a forked child, which is no rank.
-  [[nodiscard]] Job* own_job() const { return joined_by == ::getpid() ? job.get() : nullptr; }
+  [[nodiscard]] Job* own_job() const {
+    return job && !job->team.watchdog().inherited() ? job.get() : nullptr;
+  }
 };
 
 void on_process_exit(int status, void* /*unused*/) {
@@ -46,17 +48,25 @@ void on_process_exit(int status, void* /*unused*/) {
   std::abort();
 }
 
-double timeout_of(const WorldOptions& options) {
-  double seconds = options.timeout;
-  if (seconds == 0) {
-    const std::string given = process_variable("SHARDLINE_TIMEOUT").value_or("300");
-    const char* end = given.data() + given.size();
-    if (std::from_chars(given.data(), end, seconds).ptr != end) {
-      throw std::invalid_argument(text("SHARDLINE_TIMEOUT={} is not a number of seconds", given));
-    }
+double seconds_in(const char* variable, double otherwise, double most = HUGE_VAL) {
+  const auto given = process_variable(variable);
+  if (!given) return otherwise;
+  double seconds = 0;
+  const char* end = given->data() + given->size();
+  if (std::from_chars(given->data(), end, seconds).ptr != end || !(seconds > 0 && seconds <= most)) {
+    throw std::invalid_argument(text("{}={} is not a number of seconds above 0{}", variable, *given,
+                                     most < HUGE_VAL ? text(" and up to {}", most) : ""));
   }
-  validate_timeout(seconds);
   return seconds;
+}
+
+JobSettings settings_of(const WorldOptions& options, const Launch& launch) {
+  JobSettings settings{.size = launch.size};
+  settings.timeout = options.timeout == 0 ? seconds_in("SHARDLINE_TIMEOUT", 300) : options.timeout;
+  validate_timeout(settings.timeout);
+  settings.network_timeout =
+      seconds_in("SHARDLINE_NETWORK_TIMEOUT", settings.network_timeout, Link::kLongestSilence);
+  return settings;
 }
 
 void take_device(Job& job, const JoinOptions& options) {
@@ -64,6 +74,7 @@ void take_device(Job& job, const JoinOptions& options) {
   std::string list = options.world.devices;
   std::string source = "the devices option";
   if (list.empty()) list = process_variable(source = "SHARDLINE_DEVICES").value_or("");
+  list = normal_device_list(list);
   const auto accelerator = options.accelerator ? options.accelerator : cuda_backend();
   if (!accelerator && list != "cpu" && (!list.empty() || at::hasCUDA())) {
     throw std::invalid_argument(
@@ -81,9 +92,8 @@ void take_device(Job& job, const JoinOptions& options) {
     job.device = c10::Device(accelerator->type(), static_cast<c10::DeviceIndex>(index));
     member.uuid = visible[index];
     member.sources += ", device from " + (list.empty() ? "the local rank" : source);
-    if (const auto mask = process_variable("CUDA_VISIBLE_DEVICES")) {
-      member.sources += " under CUDA_VISIBLE_DEVICES=" + *mask;
-    }
+    member.mask = process_variable("CUDA_VISIBLE_DEVICES").value_or("");
+    if (!member.mask.empty()) member.sources += " under CUDA_VISIBLE_DEVICES=" + member.mask;
   }
   member.device = job.device.str();
 }
@@ -124,6 +134,9 @@ void settle_devices(Job& job, const JoinOptions& options, double timeout) {
   job.members = job.team.all_gather(call, job.members[job.team.rank()]);
   const bool share = options.world.share_devices || process_variable("SHARDLINE_SHARE_DEVICES") == "1";
   check_devices(job, !job.team.any(call, !share));
+  // Each engine has a communicator, and torch.distributed has more. With this, NCCL starts their kernels
+  // in the order of the calls. Without it, two that run at once can deadlock.
+  if (job.device.is_cuda()) ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
   // From here on plain "cuda" means this rank's GPU.
   if (!job.device.is_cpu()) c10::impl::VirtualGuardImpl(job.device.type()).setDevice(job.device);
 }
@@ -139,7 +152,7 @@ World join(const JoinOptions& options) {
   Process& process = Process::instance();
   const std::scoped_lock lock(process.mutex);
   if (const Job* job = process.own_job()) {
-    const std::string& asked = options.world.devices;
+    const std::string asked = normal_device_list(options.world.devices);
     if (!asked.empty() && asked != process.devices && asked != job->device.str()) {
       throw PlacementError(placement_text(
           job->team.rank(), job->device,
@@ -148,14 +161,14 @@ World join(const JoinOptions& options) {
     }
     return World(process.job);
   }
-  const double timeout = timeout_of(options.world);
-  auto job = rendezvous(options.launch ? *options.launch : read_launch(process_variable), options, timeout);
-  settle_devices(*job, options, timeout);
+  const Launch launch = options.launch ? *options.launch : read_launch(process_variable);
+  const JobSettings settings = settings_of(options.world, launch);
+  auto job = rendezvous(launch, options, settings);
+  settle_devices(*job, options, settings.timeout);
   // The threads of a job inherited through fork do not exist here, so it cannot be destroyed.
   if (process.job) static_cast<void>(new std::shared_ptr<Job>(process.job));
   process.job = job;
-  process.joined_by = ::getpid();
-  process.devices = options.world.devices;
+  process.devices = normal_device_list(options.world.devices);
   if (process.terminate == nullptr) {
     process.terminate = std::set_terminate(&on_terminate);
     ::on_exit(&on_process_exit, nullptr);

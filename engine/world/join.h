@@ -24,8 +24,9 @@ World join(const JoinOptions& options);
 /// The world that this process has joined, if any.
 std::optional<World> joined_world();
 
-/// Finds the other ranks, and links this one to the hub. Fills in all of a Job but its devices.
-std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options, double timeout);
+/// Finds the other ranks, and links this one to the hub. Leaves out the devices and the other members.
+std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options,
+                                const JobSettings& settings);
 
 /// launch() hands rank 0 the store's socket in this variable, so that nobody can take its port.
 constexpr const char* kStoreSocketVariable = "SHARDLINE_STORE_SOCKET";

@@ -60,7 +60,7 @@ int supervise(std::vector<pid_t> children, const sigset_t& signals, int result) 
     const int signal = ::sigtimedwait(&signals, nullptr, &patience);
     const bool overdue = seconds_now() > deadline;
     for (const pid_t child : children) {
-      if (overdue || signal == SIGTERM || signal == SIGINT) ::kill(child, overdue ? SIGKILL : signal);
+      if (overdue || (signal > 0 && signal != SIGCHLD)) ::kill(child, overdue ? SIGKILL : signal);
     }
     std::erase_if(children, [&](pid_t child) {
       int status = 0;
@@ -88,7 +88,7 @@ int launch(int ranks, const std::function<int()>& main) {
     sigset_t signals;
     sigset_t before;
     ::sigemptyset(&signals);
-    for (const int signal : {SIGTERM, SIGINT, SIGCHLD}) ::sigaddset(&signals, signal);
+    for (const int signal : {SIGTERM, SIGINT, SIGUSR1, SIGCHLD}) ::sigaddset(&signals, signal);
     ::pthread_sigmask(SIG_BLOCK, &signals, &before);
     std::fflush(nullptr);
     std::vector<pid_t> children;

@@ -1,5 +1,7 @@
 #include "engine/world/launcher.h"
 
+#include <unistd.h>
+
 #include <charconv>
 #include <cstdlib>
 #include <filesystem>
@@ -15,7 +17,7 @@ namespace {
 
 constexpr std::int64_t kMostRanks = 1 << 20;
 constexpr std::uintmax_t kLargestNodeFile = 16 << 20;
-/// SLURM numbers its batch, interactive and external steps from here up.
+/// SLURM numbers its batch, interactive and external steps from here up. Some versions print them signed.
 constexpr std::int64_t kSlurmSpecialSteps = 0xfffffff0;
 
 struct Number {
@@ -86,6 +88,9 @@ class Reader {
       Claim mpich = claim("MPICH", *rank, "PMI_SIZE", {"MPI_LOCALRANKID", "PMI_LOCAL_RANK"},
                           {"MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"});
       if (!slurm || slurm->size.value != mpich.size.value) return mpich;
+    } else if (const auto id = number({"PMI_ID"})) {
+      // Inside SLURM, mpiexec starts one helper on each host with srun, and its ranks inherit that step.
+      if (!slurm || environment_("MPI_LOCALRANKID")) return mpich_port_claim(*id);
     }
     return slurm;
   }
@@ -106,10 +111,38 @@ class Reader {
   [[nodiscard]] std::optional<Claim> slurm_claim() const {
     const auto rank = number({"SLURM_PROCID"});
     if (!rank) return std::nullopt;
+    if (in_slurm_shell(*rank)) return std::nullopt;
+    for (const char* name : {"SLURM_STEP_ID", "SLURM_STEPID"}) {
+      if (environment_(name).value_or("").starts_with('-')) return std::nullopt;
+    }
     const auto step = number({"SLURM_STEP_ID", "SLURM_STEPID"});
     const bool counted = environment_("SLURM_STEP_NUM_TASKS").has_value();
     if (step ? step->value >= kSlurmSpecialSteps : rank->value == 0 && !counted) return std::nullopt;
     return claim("SLURM", *rank, counted ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS", {"SLURM_LOCALID"}, {});
+  }
+
+  /// Whether this process was started from the shell of `srun --pty bash`, whose other tasks have ended.
+  /// SLURM_PTY_PORT alone does not show that: a program can be the task itself, and an srun that is typed
+  /// into the shell passes the variable on to tasks that have no terminal.
+  [[nodiscard]] bool in_slurm_shell(const Number& rank) const {
+    if (rank.value != 0 || !environment_("SLURM_PTY_PORT")) return false;
+    const auto task = number({"SLURM_TASK_PID"});
+    if (!task) return true;
+    std::error_code ignored;
+    const std::string input = std::filesystem::read_symlink(text("/proc/{}/fd/0", task->value), ignored);
+    return task->value != ::getpid() && input.starts_with("/dev/pts/");
+  }
+
+  /// With `mpiexec -pmi-port`, MPICH tells the rank in PMI_ID, and the size only to MPI's own library.
+  [[nodiscard]] Claim mpich_port_claim(const Number& rank) const {
+    const auto size = number({"PMI_SIZE", "WORLD_SIZE"});
+    if (!size) {
+      throw std::invalid_argument(
+          text("{} gives this process's rank, but nothing gives the number of ranks. Set WORLD_SIZE, or run "
+               "mpiexec without -pmi-port",
+               rank.quote));
+    }
+    return {"MPICH", rank, *size, number({"MPI_LOCALRANKID"}), number({"MPI_LOCALNRANKS"})};
   }
 
   /// PALS does not always say how many ranks there are.
@@ -254,7 +287,6 @@ Launch read_launch(const Environment& environment) {
     find_address(environment, read, *claim, launch);
     find_port(environment, read, launch);
     launch.store_is_hosted = environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
-    launch.attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0");
   }
   return launch;
 }

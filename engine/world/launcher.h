@@ -18,7 +18,6 @@ struct Launch {
   std::string address = "127.0.0.1";
   int port = 0;
   bool store_is_hosted = false;  ///< torchrun's agent already listens on the port.
-  std::string attempt;           ///< Keeps a restarted job from reading its former keys.
   std::string sources;           ///< Where the values came from.
 };
 

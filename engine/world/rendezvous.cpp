@@ -1,4 +1,4 @@
-#include <fcntl.h>
+// From a launcher's variables to a Job whose ranks are linked to the hub.
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -9,16 +9,19 @@
 #include <fstream>
 
 #include "engine/host/hub.h"
-#include "engine/util/clock.h"
 #include "engine/util/environment.h"
 #include "engine/util/text.h"
 #include "engine/world/join.h"
+#include "engine/world/roster.h"
 #include "shardline/errors.h"
 
 namespace shardline {
 namespace {
 
 using namespace std::chrono_literals;
+
+/// How long a rank waits for an earlier program's rank 0 to end and free the port.
+constexpr double kSecondsForEarlierProgram = 20;
 
 Member this_member(const Launch& launch) {
   std::array<char, 256> host{};
@@ -35,30 +38,97 @@ Member this_member(const Launch& launch) {
   return member;
 }
 
-/// What rank 0 publishes once all have arrived, or once it has given up.
-struct Roster {
-  std::string problem;
-  std::vector<Member> members;
-  int hub_port = 0;
-  std::string token;
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.problem, self.members, self.hub_port, self.token);
-  }
-};
+/// Raises the limit on open files, and says what is wrong if it stays too low. Each Gloo group holds a
+/// socket for every rank, and on rank 0 so do the store and the hub.
+std::string make_room_for_sockets(const Launch& launch) {
+  const std::int64_t ranks = launch.size;
+  const std::int64_t needed = (launch.rank == 0 ? 3 : 1) * ranks + 24;
+  const std::int64_t allowed = allow_descriptors(6 * ranks + 256);
+  if (allowed >= needed) return "";
+  return text(
+      "rank {} needs {} more open files for a job of {} ranks, but its hard limit leaves {}.\nRaise "
+      "ulimit -n on its host.",
+      launch.rank, needed, ranks, allowed);
+}
 
 class Rendezvous {
  public:
-  Rendezvous(const Launch& launch, const JoinOptions& options, double timeout)
+  Rendezvous(const Launch& launch, const JoinOptions& options, JobSettings settings)
       : launch_(launch),
-        interrupt_(options.interrupt),
-        timeout_(timeout),
-        deadline_(seconds_now() + timeout),
+        options_(options),
+        settings_(std::move(settings)),
+        deadline_(settings_.timeout, options.interrupt),
         place_(options.store ? "torch.distributed's store" : text("{}:{}", launch.address, launch.port)) {}
 
+  void run(Job& job) {
+    const Admission admission = admit();
+    if (!admission.problem.empty()) {
+      if (launch_.rank == 0) std::this_thread::sleep_for(500ms);  // the store ends with this rank
+      refuse(admission.problem);
+    }
+    job.network.store = c10::make_intrusive<c10d::PrefixStore>(admission.session, store_);
+    job.network.one_machine = admission.one_machine;
+    job.members.resize(launch_.size);
+    job.members[launch_.rank] = admission.own;
+
+    const bool remote = admission.own.machine != admission.first.machine;
+    const std::string host = !remote                   ? "127.0.0.1"
+                             : launch_.address.empty() ? admission.first.host
+                                                       : launch_.address;
+    auto link = std::make_unique<Link>(connect(host, admission.hub_port));
+    const std::string own_address = link->local_address();
+    const std::string hub_address = link->peer_address();
+    settings_.token = admission.session;
+    job.team = Team(std::make_shared<Watchdog>(launch_.rank, settings_, std::move(link), std::move(hub_)),
+                    launch_.rank, launch_.size);
+    job.team.watchdog().interrupt = options_.interrupt;
+
+    // The address that leads to rank 0 is one that the others can reach, whatever the host's name
+    // resolves to. The ranks on rank 0's host learn its address from a rank elsewhere.
+    const Reduced seen =
+        job.team.reduce({"start-up", settings_.timeout}, {.note = remote ? hub_address : ""});
+    job.network.address = remote || seen.note.empty() ? own_address : seen.note;
+  }
+
+ private:
   [[noreturn]] void refuse(std::string_view problem) const {
     throw RankError(
         text("RankError on rank {}: {}\nThis rank read {}.", launch_.rank, problem, launch_.sources));
+  }
+
+  Admission admit() {
+    const Arrival own{launch_.rank, launch_.size, this_member(launch_), make_room_for_sockets(launch_)};
+    // Where rank 0 hosts the store, a session that is complete belongs to a program that still runs. If
+    // that is the previous one of a script, its store soon ends, and this program's rank 0 opens another.
+    const bool hosted_by_rank_zero = !options_.store && !launch_.store_is_hosted;
+    const Deadline whole = deadline_;
+    while (true) {
+      bool earlier_program = false;
+      try {
+        store_ = c10::make_intrusive<c10d::PrefixStore>("shardline",
+                                                        options_.store ? options_.store : open_store());
+        Roster roster(*store_, place_, deadline_);
+        if (launch_.rank == 0)
+          return roster.gather(own, [&](const Admission& all) { return start_hub(all); });
+        return roster.join(own, [&] {
+          earlier_program = hosted_by_rank_zero;
+          if (earlier_program) deadline_.shorten_to(kSecondsForEarlierProgram);
+        });
+      } catch (const c10::DistError& error) {
+        deadline_ = whole;
+        if (earlier_program) continue;
+        refuse(!own.problem.empty() ? own.problem
+                                    : text("rank 0 stopped answering at {} while the ranks were gathering "
+                                           "({}).\nLook at its output.",
+                                           place_, error.what_without_backtrace()));
+      }
+    }
+  }
+
+  int start_hub(const Admission& admission) {
+    settings_.token = admission.session;
+    hub_ = std::make_unique<Hub>(settings_, admission.one_machine);
+    return hub_->port();
   }
 
   c10::intrusive_ptr<c10d::Store> open_store() {
@@ -66,7 +136,7 @@ class Rendezvous {
     options.port = static_cast<std::uint16_t>(launch_.port);
     options.waitWorkers = false;
     options.timeout =
-        std::chrono::milliseconds(static_cast<std::int64_t>(1e3 * std::clamp(timeout_, 30.0, 1e6)));
+        std::chrono::milliseconds(static_cast<std::int64_t>(1e3 * std::clamp(settings_.timeout, 30.0, 1e6)));
     options.isServer = launch_.rank == 0 && !launch_.store_is_hosted;
     if (options.isServer) {
       options.masterListenFd = store_socket().release();
@@ -74,78 +144,6 @@ class Rendezvous {
       connect(launch_.address, launch_.port);  // unlike the store's own retries, this can be interrupted
     }
     return c10::make_intrusive<c10d::TCPStore>(options.isServer ? "127.0.0.1" : launch_.address, options);
-  }
-
-  Descriptor connect(const std::string& host, int port) {
-    std::string why;
-    Descriptor socket;
-    if (!wait([&] { return static_cast<bool>(socket = try_connect(host, port, why)); }, 0)) {
-      refuse(
-          text("rank 0 did not answer at {}:{} within {} s ({}).\nCheck that it has started, and "
-               "that MASTER_ADDR and MASTER_PORT are the same on all ranks and reachable from this host.",
-               host, port, timeout_, why));
-    }
-    return socket;
-  }
-
-  void sign_in(c10d::Store& store) const {
-    if (store.add(text("count/{}", launch_.rank), 1) > 1) {
-      refuse(
-          text("another process has already joined at {} as rank {}.\nGive each process its own "
-               "rank, and each job its own MASTER_PORT.",
-               place_, launch_.rank));
-    }
-    store.set(text("member/{}", launch_.rank), to_wire(launch_.size, this_member(launch_)));
-  }
-
-  Roster gather_roster(c10d::Store& store) {
-    Roster roster;
-    const auto arrived = [&](int rank) { return store.check({text("member/{}", rank)}); };
-    for (int rank = 0; rank < launch_.size && roster.problem.empty(); ++rank) {
-      if (!wait([&] { return arrived(rank); }, 0)) {
-        std::vector<int> missing;
-        for (int r = rank; r < launch_.size; ++r) {
-          if (r == rank || !arrived(r)) missing.push_back(r);
-        }
-        roster.problem = text(
-            "{} of {} did not arrive at {} within {} s.\nLook at the missing ranks' "
-            "output, and check that they can reach that address.",
-            ranks_text(missing), launch_.size, place_, timeout_);
-        break;
-      }
-      const std::string bytes = store.get_to_str(text("member/{}", rank));
-      Unpacker read(bytes);
-      if (const int size = read.next<int>(); size != launch_.size) {
-        roster.problem = text("rank {} counts {} ranks, but rank 0 counts {}.", rank, size, launch_.size);
-      }
-      roster.members.push_back(read.next<Member>());
-    }
-    return roster;
-  }
-
-  Roster await_roster(c10d::Store& store) {
-    // Rank 0 may have started later than this rank, and only it can say who is missing.
-    if (!wait([&] { return store.check({"roster"}); }, std::min(timeout_, 5.0))) {
-      std::vector<int> missing;
-      for (int rank = 0; rank < launch_.size; ++rank) {
-        if (!store.check({text("member/{}", rank)})) missing.push_back(rank);
-      }
-      refuse(text("{} did not arrive at {} within {} s.",
-                  ranks_text(missing.empty() ? std::vector{0} : missing), place_, timeout_));
-    }
-    return from_wire<Roster>(store.get_to_str("roster"));
-  }
-
-  [[nodiscard]] const std::string& place() const { return place_; }
-
- private:
-  bool wait(const std::function<bool()>& done, double grace) {
-    for (auto pause = 1ms; !done(); pause = std::min(2 * pause, 100ms)) {
-      if (seconds_now() > deadline_ + grace) return false;
-      if (interrupt_) interrupt_();
-      std::this_thread::sleep_for(pause);
-    }
-    return true;
   }
 
   [[nodiscard]] Descriptor store_socket() const {
@@ -161,87 +159,39 @@ class Rendezvous {
     }
   }
 
-  const Launch& launch_;
-  std::function<void()> interrupt_;
-  double timeout_;
-  double deadline_;
-  std::string place_;
-};
-
-void count_local_ranks(std::vector<Member>& members) {
-  std::map<std::string, int> seen;
-  for (Member& member : members) {
-    const int counted = seen[member.machine]++;
-    if (member.local_rank >= 0) continue;
-    member.local_rank = counted;
-    member.sources += ", local rank counted";
-  }
-}
-
-/// The address that leads to rank 0 is one that the others can reach, whatever the host's name
-/// resolves to. Rank 0's own host learns its address from a rank elsewhere.
-void choose_address(Job& job, const std::string& own, const std::string& hub, double timeout) {
-  const auto hubs = job.team.all_gather({"start-up", timeout}, hub);
-  const auto is_remote = [&](int rank) { return job.members[rank].machine != job.members[0].machine; };
-  job.network.address = own;
-  for (int rank = 0; rank < job.team.size() && !is_remote(job.team.rank()); ++rank) {
-    if (is_remote(rank)) job.network.address = hubs[rank];
-  }
-}
-
-void meet(Job& job, Rendezvous& place, const Launch& launch, const JoinOptions& options, double timeout) {
-  job.network.store = c10::make_intrusive<c10d::PrefixStore>(
-      "shardline/" + launch.attempt, options.store ? options.store : place.open_store());
-  place.sign_in(*job.network.store);
-  Roster roster =
-      launch.rank == 0 ? place.gather_roster(*job.network.store) : place.await_roster(*job.network.store);
-  const auto with_rank_zero = [&](const Member& member) {
-    return member.machine == roster.members[0].machine;
-  };
-  job.network.one_machine = std::ranges::all_of(roster.members, with_rank_zero);
-  std::unique_ptr<Hub> hub;
-  if (launch.rank == 0) {
-    if (roster.problem.empty()) {
-      roster.token = random_token();
-      hub = std::make_unique<Hub>(launch.size, job.network.one_machine, roster.token);
-      roster.hub_port = hub->port();
+  Descriptor connect(const std::string& host, int port) {
+    std::string why;
+    Descriptor socket;
+    if (!deadline_.wait([&] { return static_cast<bool>(socket = try_connect(host, port, why)); })) {
+      refuse(
+          text("rank 0 did not answer at {}:{} within {} s ({}).\nCheck that it has started, and "
+               "that MASTER_ADDR and MASTER_PORT are the same on all ranks and reachable from this host.",
+               host, port, settings_.timeout, why));
     }
-    job.network.store->set("roster", to_wire(roster));
-    if (!roster.problem.empty()) std::this_thread::sleep_for(500ms);  // the store ends with this rank
+    return socket;
   }
-  if (!roster.problem.empty()) place.refuse(roster.problem);
-  const std::string host = with_rank_zero(roster.members[launch.rank]) ? "127.0.0.1"
-                           : launch.address.empty()                    ? roster.members[0].host
-                                                                       : launch.address;
-  job.members = std::move(roster.members);
-  auto link = std::make_unique<Link>(place.connect(host, roster.hub_port));
-  const std::string own_address = link->local_address();
-  const std::string hub_address = link->peer_address();
-  job.team = Team(std::make_shared<Watchdog>(launch.rank, launch.size, timeout, std::move(link), roster.token,
-                                             std::move(hub)),
-                  launch.rank, launch.size);
-  job.team.watchdog().interrupt = options.interrupt;
-  choose_address(job, own_address, hub_address, timeout);
-}
+
+  const Launch& launch_;
+  const JoinOptions& options_;
+  JobSettings settings_;
+  Deadline deadline_;
+  std::string place_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::unique_ptr<Hub> hub_;
+};
 
 }  // namespace
 
-std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options, double timeout) {
+std::shared_ptr<Job> rendezvous(const Launch& launch, const JoinOptions& options,
+                                const JobSettings& settings) {
   auto job = std::make_shared<Job>();
-  if (launch.size == 1) {
+  if (launch.size > 1) {
+    Rendezvous(launch, options, settings).run(*job);
+  } else {
     job->network.store = c10::make_intrusive<c10d::HashStore>();
     job->members = {this_member(launch)};
-  } else {
-    Rendezvous place(launch, options, timeout);
-    try {
-      meet(*job, place, launch, options, timeout);
-    } catch (const c10::DistError& error) {
-      place.refuse(
-          text("rank 0 stopped answering at {} while the ranks were gathering ({}).\nLook at its output.",
-               place.place(), error.what_without_backtrace()));
-    }
+    job->members.front().local_rank = launch.local_rank.value_or(0);
   }
-  count_local_ranks(job->members);
   return job;
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 namespace shardline {
@@ -37,11 +38,12 @@ class World {
   [[nodiscard]] int local_rank() const;
   [[nodiscard]] c10::Device device() const;
 
-  /// Returns once every rank has called it.
-  void barrier() const;
+  /// Returns once every rank has called it. `timeout` is in seconds. By default it is that of the engine
+  /// that ran last, or the world's before there is one.
+  void barrier(std::optional<double> timeout = std::nullopt) const;
 
   /// Collective. Whether `flag` is set on any rank, so that all can stop or save at the same step.
-  [[nodiscard]] bool any(bool flag) const;
+  [[nodiscard]] bool any(bool flag, std::optional<double> timeout = std::nullopt) const;
 
   /// Runs `work` on the first rank of the job, or of each node, while the others wait. If it
   /// throws, they throw RankError.

@@ -41,11 +41,11 @@ class World:
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""
-        self._core.barrier()
+        self._core.barrier(None)
 
     def any(self, flag: bool) -> bool:
         """Collective. Whether `flag` is set on any rank, so that all can stop at the same step."""
-        return self._core.any(bool(flag))
+        return self._core.any(bool(flag), None)
 
     def run_once(self, work: Callable[[], T], per_node: bool = False, timeout: float = 3600) -> T | None:
         """Runs `work` on the first rank of the job, or of each node, while the others wait.
