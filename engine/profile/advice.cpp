@@ -8,8 +8,7 @@ namespace shardline {
 std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   if (s.steps == 0) return {"No step ended inside the profile. Put whole steps in it."};
   std::vector<std::string> advice;
-  const auto silent = std::ranges::count_if(recording.ranks, &std::vector<Span>::empty);
-  if (silent > 0) {
+  if (const std::int64_t silent = compare_ranks(recording).silent_ranks; silent > 0) {
     advice.push_back(
         text("{} of {} ranks sent no spans, so waiting for them counts as time on the wire. "
              "Profile the same steps on all ranks.",

@@ -40,10 +40,20 @@ struct Span {
 /// "reduce_scatter 3".
 std::string label_of(const Span& span);
 
+/// What can be known only from the spans of all ranks.
+struct Comparison {
+  std::vector<double> wire_ms;  ///< Of each collective in turn, the shortest time that any rank spent in it.
+  int slowest_rank = 0;
+  std::int64_t silent_ranks = 0;  ///< Those that sent no spans.
+
+  static void fields(auto& self, auto& visit) { visit(self.wire_ms, self.slowest_rank, self.silent_ranks); }
+};
+
 struct Recording {
   int rank = 0;
-  /// Each rank's spans in the order in which they began. Empty for a rank that sent none.
+  /// Each rank's spans in the order in which they began. Empty for a rank whose spans are not here.
   std::vector<std::vector<Span>> ranks;
+  std::optional<Comparison> comparison;  ///< Rank 0's, in a job too large to send all spans to all ranks.
   std::vector<Summary::Bucket> buckets;  ///< Their names and sizes.
   Options options;                       ///< With the bucket size that was chosen.
   Memory memory;
@@ -54,6 +64,12 @@ struct Recording {
   [[nodiscard]] double origin() const;
 };
 
+class Team;
+/// Sends this rank's spans to the other ranks of the job, and fills in `rank`, `ranks` and `comparison`.
+/// Not collective: it waits a few seconds at most for ranks that share under the same `key`.
+void share_spans(Recording& recording, const Team& team, const std::string& key, std::vector<Span> own);
+
+Comparison compare_ranks(const Recording& recording);
 Summary summarize(const Recording& recording);
 std::vector<std::string> advise(const Summary& summary, const Recording& recording);
 std::string trace_json(const Recording& recording);

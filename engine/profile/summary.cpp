@@ -40,24 +40,19 @@ class Cover {
 bool is_step(SpanKind kind) { return kind == SpanKind::step; }
 bool is_work_or_wait(SpanKind kind) { return !is_step(kind) && !is_communication(kind); }
 
-/// A collective cannot end before its last rank has begun it, so that rank's time, the shortest,
-/// is the time on the wire. This needs no common clock.
-std::vector<double> wire_times(const Recording& recording) {
-  const auto durations = [](const std::vector<Span>& spans) {
-    std::vector<double> times;
-    for (const Span& span : spans) {
-      if (is_communication(span.kind)) times.push_back(span.end - span.begin);
-    }
-    return times;
-  };
-  std::vector<double> shortest = durations(recording.ranks[recording.rank]);
-  for (const auto& spans : recording.ranks) {
-    const std::vector<double> times = durations(spans);
-    for (std::size_t k = 0; k < std::min(times.size(), shortest.size()); ++k) {
-      shortest[k] = std::min(shortest[k], times[k]);
-    }
+std::vector<double> collective_times(const std::vector<Span>& spans) {
+  std::vector<double> times;
+  for (const Span& span : spans) {
+    if (is_communication(span.kind)) times.push_back(span.end - span.begin);
   }
-  return shortest;
+  return times;
+}
+
+/// Lowers each of `shortest` to the time at the same place in `times`, if there is one.
+void keep_shorter(std::vector<double>& shortest, const std::vector<double>& times) {
+  for (std::size_t k = 0; k < std::min(times.size(), shortest.size()); ++k) {
+    shortest[k] = std::min(shortest[k], times[k]);
+  }
 }
 
 /// The rank that spends most of a step on its own work is the one that the others wait for.
@@ -84,6 +79,16 @@ double Recording::origin() const {
     for (const Span& span : spans) first = std::min(first, span.begin);
   }
   return first;
+}
+
+Comparison compare_ranks(const Recording& recording) {
+  if (recording.comparison) return *recording.comparison;
+  // A collective cannot end before its last rank has begun it, so that rank's time, the shortest, is the
+  // time on the wire. This needs no common clock.
+  std::vector<double> shortest = collective_times(recording.ranks[recording.rank]);
+  for (const auto& spans : recording.ranks) keep_shorter(shortest, collective_times(spans));
+  return {shortest, slowest_rank(recording),
+          std::ranges::count_if(recording.ranks, &std::vector<Span>::empty)};
 }
 
 Summary summarize(const Recording& recording) {
@@ -121,11 +126,14 @@ Summary summarize(const Recording& recording) {
   }
   s.overlap = share(hidden, s.communication_ms);
   s.reduce_overlap = share(reducing_hidden, reducing);
-  for (const double time : wire_times(recording)) s.wire_ms += time * per_step;
+  const Comparison all = compare_ranks(recording);
+  std::vector<double> on_wire = collective_times(spans);
+  keep_shorter(on_wire, all.wire_ms);
+  for (const double time : on_wire) s.wire_ms += time * per_step;
   const Cover agreeing(spans, [](SpanKind kind) { return kind == SpanKind::agree; });
   s.peer_wait_ms = std::max(0.0, s.communication_ms - s.wire_ms) + agreeing.total() * per_step;
   s.bandwidth = s.wire_ms > 0 ? 1e3 * bytes / s.wire_ms : 0;
-  s.slowest_rank = slowest_rank(recording);
+  s.slowest_rank = all.slowest_rank;
   s.advice = advise(s, recording);
   return s;
 }
