@@ -20,6 +20,10 @@ class SlowGroup final : public Group {
   }
   void all_gather(const View& whole) override { (travel(whole), fast_->all_gather(whole)); }
   void broadcast(const View& bytes) override { fast_->broadcast(bytes); }
+  void all_reduce(const View& values, std::int64_t maxima) override { fast_->all_reduce(values, maxima); }
+  void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
+    fast_->all_to_all(sends, receives);
+  }
   [[nodiscard]] std::string_view name() const override { return "a simulated link"; }
   [[nodiscard]] std::int64_t scratch_bytes() const override { return fast_->scratch_bytes(); }
 

@@ -18,7 +18,8 @@ class Unsharded {
   Unsharded(std::shared_ptr<Stack> model, std::int64_t rows)
       : model_(std::move(model)),
         weights_(model_->parameters()),
-        comm_(world().job(), {}, 4 * weights_[0].numel()),
+        device_(*world().job()),
+        comm_(*world().job(), world().job()->team, device_, {}, 4 * weights_[0].numel()),
         done_(comm_.make_event()) {
     model_->to(world().device());
     batch_ = torch::randn({rows, weights_[0].size(1)}, world().device());
@@ -26,10 +27,9 @@ class Unsharded {
       for (auto* list : {&gradients_, &firsts_, &seconds_}) list->push_back(torch::zeros_like(weight));
       counts_.push_back(torch::ones({}, world().device()));
       const View whole = View::of(gradients_.back());
-      const Sum sum{whole.shard(world().rank(), world().size()), false,
-                    comm_.kernels().zeros(DType::f64, comm_.kernels().partials())};
+      const Sum sum{whole.shard(world().rank(), world().size()), false};
       weight.register_hook([this, whole, sum](const torch::Tensor& gradient) {
-        comm_.kernels().pack(whole, View::of(gradient.contiguous()), false);
+        device_.kernels->pack(whole, View::of(gradient.contiguous()), false);
         comm_.reduce_scatter(-1, whole, sum, *done_);
         comm_.all_gather(-1, whole, *done_);
       });
@@ -50,6 +50,7 @@ class Unsharded {
  private:
   std::shared_ptr<Stack> model_;
   std::vector<torch::Tensor> weights_, gradients_, firsts_, seconds_, counts_;
+  DeviceContext device_;
   Communicator comm_;
   std::unique_ptr<Event> done_;
   torch::Tensor batch_;

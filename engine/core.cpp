@@ -1,105 +1,44 @@
+// One step: forward, backward, agreement, decision, update.
 #include "engine/core.h"
 
 #include <ATen/ops/full_like.h>
-#include <ATen/ops/isfinite.h>
+#include <c10/util/ScopeExit.h>
 
 #include <ranges>
 
-#include "engine/checkpoint/checkpoint.h"
-#include "engine/util/failure.h"
 #include "engine/util/text.h"
-#include "kernels/math.h"
 #include "shardline/errors.h"
 
 namespace shardline {
 
-Inventory Core::take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options,
-                               const Job& job) {
-  std::optional<Inventory> inventory;
-  job.team.together({"ShardedEngine()", options.timeout > 0 ? options.timeout : Options().timeout}, [&] {
-    validate(options);
-    inventory.emplace(model, optimizer, options, job);
-    PlacementGuard::check_loose(model, options, job);
-  });
-  inventory->compare(job, options.timeout);
-  return std::move(*inventory);
-}
-
-Core::Core(std::unique_ptr<ModelSource> model, std::unique_ptr<OptimizerSource> optimizer,
-           const std::shared_ptr<Job>& job, Options options)
-    : model_(std::move(model)),
-      user_optimizer_(std::move(optimizer)),
-      options_(std::move(options)),
-      loss_scaled_(options_.precision == Precision::fp16),
-      inventory_(take_inventory(*model_, *user_optimizer_, options_, *job)),
-      id_(job->engines_made++),
-      plan_(inventory_->specs(), job->team.size(), options_.bucket_bytes),
-      comm_(job, options_, plan_.largest_bucket_bytes()),
-      parameters_(*inventory_, plan_, comm_),
-      optimizer_(parameters_, comm_, loss_scaled_),
-      gradients_(GradientStore::for_stage(options_.stage, plan_, comm_)),
-      reducer_(parameters_, *gradients_, comm_),
-      gatherer_(parameters_, comm_),
-      guard_(*model_, *inventory_, parameters_, options_, *job),
-      audit_(guard_) {
-  try {
-    move_in();
-  } catch (...) {
-    job->team.watchdog().fail("failed while wrapping the model: " + Failure::current().message);
-    throw;
-  }
-}
-
-void Core::move_in() {
-  const at::NoGradGuard plain;
-  for (const Parameter& parameter : parameters_) {
-    if (const auto earlier = owner_of(parameter.tensor)) earlier->passes->retire();
-  }
-  parameters_.move_in([&](int bucket, const at::Tensor& master) {
-    optimizer_.activate(bucket, 0);
-    optimizer_.write(bucket, Field::weight, 0, master);
-  });
-  replicas_.emplace(*inventory_, comm_);
-  inventory_.reset();
-  adopt_loaded_state();
-  comm_.job().backend->trim_memory();
-  const int moments = Settings::read(*user_optimizer_, parameters_).moments();
-  for (int b = 0; b < plan_.bucket_count(); ++b) {
-    if (parameters_.trainable(b)) optimizer_.activate(b, moments);
-  }
-  passes_.emplace(id_, parameters_, *replicas_, reducer_, gatherer_, comm_, loss_scaled_,
-                  [this] { guard_.note_graph(); });
-}
-
-std::vector<PriorState> Core::adopt_loaded_state() {
-  std::vector<PriorState> state = user_optimizer_->state();
-  if (!state.empty()) {
-    optimizer_.adopt(state);
-    user_optimizer_->clear_state();
-  }
-  return state;
-}
-
-Core::~Core() { drain(); }
-
-void Core::enter(const char* call) {
-  if (passes_->retired()) {
+void Core::require_usable(const char* call) {
+  if (tracker_->retired()) {
     throw Error(text("{} on rank {}: a newer engine has taken over this engine's parameters. Use that one.",
-                     call, comm_.job().team.rank()));
+                     call, team_.rank()));
   }
-  passes_->rethrow();
-  comm_.enter(call);
+  tracker_->rethrow();
+}
+
+Communicator::Entered Core::enter(const char* call) {
+  if (const char* outer = comm_.entered()) {
+    throw Error(text(
+        "{} on rank {} came in the middle of {}, as from a signal handler, a hook or another thread, and "
+        "did nothing.\nTo save when a signal arrives, call engine.save_if_preempted(folder) after each step.",
+        call, team_.rank(), outer));
+  }
+  RunningBackward::finish_abandoned();
+  require_usable(call);
+  return {comm_, call};
 }
 
 void Core::note(const Failure& failure) const {
-  comm_.job().team.watchdog().note_error(failure.message, failure.kind == Failure::Kind::placement);
+  team_.watchdog().note_error(failure.message, failure.kind == Failure::Kind::placement);
 }
 
 void Core::check_placement() {
-  for (const int p : guard_.check()) {
-    gatherer_.wait_for_all();
-    parameters_.bring_home(p);
-    if (!owner_of(parameters_[p].tensor)) passes_->rehook(p);
+  guard_.check();
+  for (int p = 0; p < table_.count(); ++p) {
+    if (!parameters_->is_bound(p) && !owner_of(table_[p].tensor)) tracker_->rehook(p);
   }
 }
 
@@ -107,238 +46,238 @@ Inspector* Core::auditor() {
   return options_.audit_steps < 0 || steps_ < options_.audit_steps ? &audit_ : nullptr;
 }
 
-Core::Forward::Forward(Core& core) : span_(core.comm_.timeline(), SpanKind::forward) {
-  core.enter("forward()");
+at::Tensor Core::place(const at::Tensor& tensor, std::string_view field) {
+  if (!tensor.defined()) return tensor;
+  leaf_check_.note_input(tensor);
+  return placer_.place(tensor, field, auditor() != nullptr);
+}
+
+Core::Forward::Forward(Core& core) : span_(core.device_.timeline, SpanKind::forward) {
+  core.require_usable("forward()");
+  core.device_.streams->follow();
   core.check_placement();
-  core.guard_.note_forward();
+  core.leaf_check_.note_forward();
   // While gathers are pending, this also catches views of parameters that were made earlier.
-  if (core.auditor() != nullptr || core.gatherer_.pending()) intercept_.emplace(true, core.auditor());
+  if (core.auditor() != nullptr || core.parameters_->pending()) intercept_.emplace(true, core.auditor());
 }
 
 void Core::backward(const at::Tensor& loss, const BackwardOptions& options,
                     const std::function<void(const at::Tensor&)>& differentiate) {
-  enter("backward()");
-  comm_.job().team.watchdog().check();
-  const int rank = comm_.job().team.rank();
+  const auto entered = enter("backward()");
+  team_.watchdog().check();
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
     throw std::invalid_argument(
-        text("backward() on rank {} needs a loss of one element that requires a gradient, and got {}.", rank,
+        text("backward() on rank {} needs a loss of one element that requires a gradient, and got {}.",
+             team_.rank(),
              !loss.defined()     ? "none"
              : loss.numel() != 1 ? "shape " + shape_text(loss.sizes())
                                  : "one that does not"));
   }
   if (options.weight && !(*options.weight >= 0 && std::isfinite(*options.weight))) {
-    throw std::invalid_argument(
-        text("backward() on rank {} needs a finite weight of 0 or more, not {}.", rank, *options.weight));
+    throw std::invalid_argument(text("backward() on rank {} needs a finite weight of 0 or more, not {}.",
+                                     team_.rank(), *options.weight));
   }
+  BackwardOptions pass = options;
+  if (pass.weight) *pass.weight /= control_.weight_unit();
   at::Tensor seed;
-  if (const double weight = options.weight ? *options.weight / weight_unit_ : 1; loss_scaled_) {
-    seed = optimizer_.loss_scale().mul(weight).to(loss.device(), loss.scalar_type()).view(loss.sizes());
-  } else if (options.weight) {
-    seed = at::full_like(loss.detach(), weight);
+  if (loss_scaled_) {
+    seed = control_.loss_scale()
+               .tensor()
+               .mul(pass.weight.value_or(1))
+               .to(loss.device(), loss.scalar_type())
+               .view(loss.sizes());
+  } else if (pass.weight) {
+    seed = at::full_like(loss.detach(), *pass.weight);
   }
-  passes_->run(options, [&] {
-    const Intercept intercept(auditor() != nullptr, auditor(), BackwardCall{options, loss_scaled_});
+  tracker_->run(pass, [&] {
+    const Intercept intercept(auditor() != nullptr, auditor(), BackwardCall{pass, loss_scaled_});
     differentiate(seed);
   });
 }
 
-StepResult Core::step() {
-  enter("step()");
-  const at::NoGradGuard plain;
-  gatherer_.wait_for_all();
-  passes_->settle();
+StepResult Core::step(const StepOptions& options) {
+  const auto entered = enter("step()");
+  const PlainModes plain;
+  parameters_->wait_for_all();
+  take_in_new_parameters();
+  grad_attributes_.take_edits();
 
-  Settings settings;
-  StepReport agreed;
-  std::exception_ptr own_failure;
-  try {
-    agreed = report(settings);
-  } catch (...) {
-    own_failure = std::current_exception();
-    agreed.failure = Failure::current();
-  }
-  try {
-    const Timeline::Scope standing(comm_.timeline(), SpanKind::agree);
-    const std::vector<StepReport> reports = comm_.exchange(agreed);
-    if (own_failure) std::rethrow_exception(own_failure);
-    agreed = agree(reports, comm_.job().team.rank(), loss_scaled_);
-  } catch (...) {
-    passes_->show_placeholders();  // the gradients stay, until zero_grad() or the next step
-    throw;
-  }
-
+  // Until the ranks have agreed, nothing changes. The gradients then stay, until zero_grad() or the next
+  // step.
+  std::optional<Timeline::Scope> wait_span;
+  const StepReport agreed = agree(team_, comm_.call(), loss_scaled_, [&] {
+    StepReport own = report(options);
+    wait_span.emplace(device_.timeline, SpanKind::agree);
+    return own;
+  });
+  wait_span.reset();
+  job_->stop_agreed = job_->stop_agreed || agreed.stop_requested;
+  if (!agreed.has_rivals) tracker_->note_no_rivals();
+  gradients_.finish(agreed.gradients);
+  edit_check_.verify(agreed.weights);
   // Before the gathers are launched, since compute waits for all that is ahead of a broadcast.
-  replicas_->synchronize(agreed.buffers);
-  const StepResult result = apply(agreed, settings);
-  options_.overlap == Overlap::full ? gatherer_.wait_at_use() : gatherer_.wait_for_all();
-  std::optional<std::string> hopeless = agreed.on_the_brink ? diagnose(result, agreed) : std::nullopt;
-  passes_->clear();
-  gradients_->trim();
-  optimizer_.log().catch_up();
-  ++steps_;
-  comm_.timeline().end_step();
-  if (hopeless) throw Error(*hopeless);
+  unsharded_.synchronize(agreed.buffers);
+
+  std::vector<bool> stepping(table_.count());
+  for (const int o : chosen(options)) {
+    optimizers_[o].attributes().take_edits();
+    const std::vector<bool> own = optimizers_[o].own(gradients_.present());
+    optimizers_[o].rule().prepare(optimizers_[o].settings(), own);
+    for (int p = 0; p < table_.count(); ++p) stepping[p] = stepping[p] || own[p];
+  }
+  decide(options, agreed, stepping);
+  if (!gradients_.counts().threw) update(options);
+
+  follow_up_unmanaged();
+  const std::optional<std::string> error = agreed.near_skip_limit ? divergence_error() : std::nullopt;
+  const StepResult result(decision_.outcome);
+  options.optimizer ? grad_attributes_.mark_stepped(stepping) : grad_attributes_.clear();
+  gradient_store_->trim();
+  control_.catch_up();
+  // The profile's step ends with the last of the optimizers.
+  if (!options.optimizer || ++optimizer_steps_ % optimizers_.size() == 0) device_.timeline.end_step();
+  if (error) throw Error(*error);
   return result;
 }
 
-StepReport Core::report(Settings& settings) {
-  check_placement();
-  guard_.check_leaves();
-  settings = Settings::read(*user_optimizer_, parameters_);
-  const std::vector<PriorState> loaded = adopt_loaded_state();
-  optimizer_.log().catch_up();
+std::vector<int> Core::chosen(const StepOptions& options) const {
+  if (options.optimizer) return {*options.optimizer};
+  const auto all = std::views::iota(0, static_cast<int>(optimizers_.size()));
+  return {all.begin(), all.end()};
+}
 
-  StepReport report;
-  report.engine = id_;
-  report.tally = passes_->tally();
-  report.used = reducer_.used();
-  for (int b = 0; b < plan_.bucket_count(); ++b) {
-    report.open.push_back(gradients_->is_open(b));
-    report.trainable.push_back(parameters_.trainable(b));
+bool Core::has_decided(const StepOptions& options) const {
+  return decision_.generation == gradients_.generation() &&
+         std::ranges::none_of(chosen(options), [&](int o) { return decision_.stepped[o]; });
+}
+
+StepReport Core::report(const StepOptions& options) {
+  check_placement();
+  if (!has_decided(options)) leaf_check_.check();
+  control_.catch_up();
+
+  StepReport report{.identity = {},
+                    .gradients = gradients_.report(),
+                    .buffers = unsharded_.changes(guard_.registry()),
+                    .weights = edit_check_.report(),
+                    .near_skip_limit = control_.near_skip_limit(),
+                    .has_rivals = BackwardTracker::has_rivals(),
+                    .stop_requested = job_->stop_requested};
+  rebind_parameters();
+  Digest settings;
+  settings.add(options_.max_grad_norm, has_decided(options));
+  std::vector<std::string> rates;
+  for (const int o : chosen(options)) {
+    ShardedOptimizer& optimizer = optimizers_[o];
+    const ShardedOptimizer::Digests digests = optimizer.read();
+    settings.add(digests.settings, digests.state);
+    // If memory runs out here, the step fails on all ranks with nothing changed.
+    optimizer.rule().prepare(optimizer.settings(), optimizer.own(gradients_.present()));
+    for (const kernels::Hyper& group : optimizer.settings().groups | std::views::take(1))
+      rates.push_back(text("{}", group.lr));
   }
-  report.buffers = replicas_->changes(guard_.registry());
-  if (comm_.job().team.rank() == 0) report.order = reducer_.better_order();
-  report.set_settings(settings, options_.max_grad_norm, loaded);
-  report.on_the_brink = optimizer_.log().on_the_brink();
+  const BackwardCounts& counts = gradients_.counts();
+  report.identity = {id_,
+                     options.optimizer.value_or(-1),
+                     table_.count(),
+                     counts.passes,
+                     counts.weighted,
+                     grad_attributes_.edits.value(),
+                     settings.value(),
+                     joined(rates)};
   return report;
 }
 
-StepResult Core::apply(const StepReport& agreed, const Settings& settings) {
-  reducer_.reschedule(agreed.trainable, agreed.order);
-  const Tally& tally = agreed.tally;
-  if (tally.threw) {
-    if (comm_.job().team.rank() == 0) {
-      TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
-    }
-    return optimizer_.skip(NAN);
+void Core::rebind_parameters() {
+  for (int p = 0; p < table_.count(); ++p) {
+    if (!parameters_->is_bound(p)) parameters_->rebind(p);
   }
-  if (std::ranges::find(agreed.used, true) == agreed.used.end()) return optimizer_.skip(0);
-
-  for (const int b : reducer_.order()) {
-    if (agreed.open[b]) gradients_->reduce(b);
-  }
-  const double divisor = tally.weighted > 0 ? tally.weight / weight_unit_ : comm_.job().team.size();
-  const StepResult result =
-      optimizer_.decide({settings, agreed.used, gradients_->gather_norms(), divisor, options_.max_grad_norm});
-  if (loss_scaled_ && tally.weighted > 0) {
-    weight_unit_ = std::exp2(std::round(std::log2(tally.weight / tally.weighted / comm_.job().team.size())));
-  }
-
-  // In the order of the next forward. Each bucket is gathered while the next is updated.
-  for (const int b : std::views::reverse(reducer_.order())) {
-    if (std::ranges::none_of(plan_.bucket(b).slices,
-                             [&](const Slice& slice) { return agreed.used[slice.parameter]; }))
-      continue;
-    optimizer_.activate(b, settings.moments());
-    optimizer_.update(b, gradients_->shard(b));
-    gatherer_.launch(b);
-  }
-  parameters_.mark_changed(agreed.used);
-  return result;
 }
 
-std::optional<std::string> Core::diagnose(const StepResult& result, const StepReport& agreed) {
-  if (result.applied() || agreed.tally.threw || result.grad_norm() == 0) return std::nullopt;
-  const auto spoiled = [&](const OwnedSlice& slice) {
-    return gradients_->is_summed(slice.bucket) &&
-           !at::isfinite(gradients_->shard(slice.bucket).part(slice.offset, slice.count).tensor().square())
-                .all()
-                .item<bool>();
-  };
-  int first = 0;
-  while (first < parameters_.count() && std::ranges::none_of(parameters_[first].owned, spoiled)) ++first;
-  first = std::ranges::min(comm_.exchange(first));
-  const kernels::Control control = optimizer_.control();
-  return text(
-      "step() on rank {}: {}, first in {}.\nThe weights are those of the last good step. Look at the data "
-      "and the learning rate{}.",
-      comm_.job().team.rank(),
-      loss_scaled_ && control.loss_scale <= kernels::kSmallestLossScale
-          ? text("the loss scale has collapsed to {}, and gradients are still not finite", control.loss_scale)
-          : text("{} steps in a row were skipped, because gradients were not finite",
-                 control.skipped_in_a_row),
-      first < parameters_.count() ? parameters_[first].name : "their norm",
-      loss_scaled_ ? ", or use bf16" : "");
+void Core::decide(const StepOptions& options, const StepReport& agreed, const std::vector<bool>& stepping) {
+  if (has_decided(options)) {
+    if (options_.max_grad_norm && grad_attributes_.rescaled_since_step(stepping)) {
+      TORCH_WARN_ONCE(
+          "Gradients were scaled between the steps of two optimizers, after max_grad_norm had taken their "
+          "norm. Scale or unscale all of them before the first step.");
+    }
+  } else {
+    const BackwardCounts& counts = agreed.gradients.counts;
+    decision_ = {nullptr, gradients_.generation(), std::vector<bool>(optimizers_.size())};
+    ++steps_;
+    if (counts.threw) {
+      if (team_.rank() == 0) TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
+      decision_.outcome = control_.skip(NAN);
+    } else if (std::ranges::find(gradients_.present(), true) == gradients_.present().end()) {
+      decision_.outcome = control_.skip(0);
+    } else {
+      decision_.outcome =
+          control_.decide(gradients_.scaling(), options_.max_grad_norm, options.expects_overflow);
+      if (counts.weighted > 0 && counts.loss_weight > 0) {
+        const double mean = counts.loss_weight * control_.weight_unit() / counts.weighted / team_.size();
+        control_.set_weight_unit(std::exp2(std::round(std::log2(mean))));
+      }
+    }
+  }
+  for (const int o : chosen(options)) decision_.stepped[o] = true;
+}
+
+void Core::update(const StepOptions& options) {
+  const auto watch_weights = c10::make_scope_exit([&] { edit_check_.watch(); });
+  const std::function<void(int)> publish = [&](int bucket) { parameters_->publish(bucket); };
+  try {
+    for (const int o : chosen(options)) {
+      ShardedOptimizer& optimizer = optimizers_[o];
+      const std::vector<bool> own = optimizer.own(gradients_.present());
+      std::vector<int> buckets;
+      for (const int b : std::views::reverse(reducer_.order())) {
+        if (table_.holds_any(b, own)) buckets.push_back(b);
+      }
+      if (std::ranges::find(own, true) == own.end()) continue;
+      optimizer.rule().update(
+          {optimizer.settings(), own, buckets, gradients_.scaling().factors, decision_.outcome, publish});
+      table_.mark_changed(own);
+      optimizer.attributes().show();
+    }
+  } catch (...) {
+    parameters_->wait_at_use();  // an earlier optimizer's gathers are under way
+    throw;
+  }
+  options_.overlap == Overlap::full ? parameters_->wait_at_use() : parameters_->wait_for_all();
+}
+
+void Core::follow_up_unmanaged() {
+  const std::optional<std::string> name = unmanaged_.take_first_averaged();
+  if (!name) return;
+  const bool narrow = options_.precision != Precision::fp32;
+  if ((narrow || options_.max_grad_norm) && !std::exchange(warned_of_unmanaged_, true)) {
+    TORCH_WARN(text(
+        "{} is trainable, but in no optimizer of the engine, so {}. Pass all optimizers to the engine, as a "
+        "list, or freeze it.",
+        *name,
+        narrow ? "it has no fp32 master weights" : "max_grad_norm neither counts nor clips its gradient"));
+  }
+  const kernels::Control& control = decision_.outcome->get();
+  if (control.applied == 0 && control.grad_norm != 0) unmanaged_.drop();
+}
+
+std::optional<std::string> Core::divergence_error() {
+  const kernels::Control& control = decision_.outcome->get();
+  if (control.applied != 0 || gradients_.counts().threw || control.grad_norm == 0) return std::nullopt;
+  const at::Tensor non_finite = gradients_.norms(2).cpu().isfinite().logical_not().nonzero();
+  return control_.divergence_error(non_finite.numel() > 0 ? table_[non_finite[0].item<int>()].name
+                                                          : "their norm");
 }
 
 void Core::wait_for_parameters() {
-  enter("wait_for_parameters()");
-  gatherer_.wait_for_all();
+  require_usable("wait_for_parameters()");
+  device_.streams->follow();
+  parameters_->wait_for_all();
 }
 
 void Core::set_max_grad_norm(std::optional<double> norm) {
   validate_max_grad_norm(norm);
   options_.max_grad_norm = norm;
-}
-
-TrainingState Core::settled_state(const char* call) {
-  enter(call);
-  gatherer_.wait_for_all();
-  comm_.together([&] {
-    check_placement();
-    adopt_loaded_state();
-  });
-  return {*model_,           *user_optimizer_,
-          guard_.registry(), parameters_,
-          optimizer_,        comm_,
-          options_,          {.steps = earlier_steps_ + steps_, .weight_unit = weight_unit_}};
-}
-
-void Core::save(const std::filesystem::path& folder, const std::string& extra, const std::string& refusal) {
-  save_checkpoint(settled_state("save()"), folder, extra, refusal);
-}
-
-std::string Core::load(const std::filesystem::path& folder) {
-  TrainingState state = settled_state("load()");
-  std::string extra = load_checkpoint(state, folder);
-  for (int b = 0; b < plan_.bucket_count(); ++b) gatherer_.launch(b);
-  gatherer_.wait_for_all();
-  parameters_.mark_changed(std::vector<bool>(parameters_.count(), true));
-  passes_->settle();
-  passes_->clear();
-  earlier_steps_ = state.progress.steps - steps_;
-  weight_unit_ = loss_scaled_ ? state.progress.weight_unit : 1;
-  return extra;
-}
-
-void Core::export_weights(const std::filesystem::path& file) {
-  export_model(settled_state("export()"), file);
-}
-
-Memory Core::memory() const {
-  Memory memory{.parameters = parameters_.held_bytes() + replicas_->parameter_bytes(),
-                .scratch = comm_.group().scratch_bytes()};
-  gradients_->count(memory);
-  optimizer_.count(memory);
-  memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
-  return memory;
-}
-
-void Core::start_profile() {
-  enter("profile()");
-  comm_.timeline().start();
-  profile_key_ = text("profile of engine {} from step {}", id_, steps_);
-}
-
-Profile Core::finish_profile() {
-  constexpr double kPatience = 3;
-  const Job& job = comm_.job();
-  auto recording = std::make_shared<Recording>();
-  recording->rank = job.team.rank();
-  for (const auto& spans :
-       job.team.watchdog().share(profile_key_, to_wire(comm_.timeline().finish()), kPatience)) {
-    recording->ranks.push_back(spans ? from_wire<std::vector<Span>>(*spans) : std::vector<Span>());
-  }
-  for (int b = 0; b < plan_.bucket_count(); ++b) {
-    recording->buckets.push_back({parameters_.names_in(b), plan_.bucket(b).bytes()});
-  }
-  recording->options = options_;
-  recording->options.bucket_bytes = plan_.bucket_bytes();
-  recording->memory = memory();
-  recording->device = job.device.str();
-  recording->transport = comm_.group().name();
-  return Profile(std::move(recording));
 }
 
 }  // namespace shardline

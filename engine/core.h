@@ -1,21 +1,24 @@
 #pragma once
 
-#include <filesystem>
-
+#include "engine/backward/tracker.h"
 #include "engine/guard/audit.h"
+#include "engine/guard/batch_placer.h"
+#include "engine/guard/leaf_check.h"
 #include "engine/optim/agreement.h"
+#include "engine/optim/sharded_optimizer.h"
 #include "engine/util/failure.h"
 
 namespace shardline {
 
 struct TrainingState;
 
-/// The engine, behind both the C++ and the Python interface.
+/// The engine, behind both the C++ and the Python interface. core.cpp is a step, core_wrapping.cpp
+/// takes parameters in, and core_state.cpp hands state out.
 class Core {
  public:
-  /// Collective. If the model, optimizer or options are refused, nothing has been changed.
-  Core(std::unique_ptr<ModelSource> model, std::unique_ptr<OptimizerSource> optimizer,
-       const std::shared_ptr<Job>& job, Options options);
+  /// Collective. If the model, optimizers or options are refused, nothing has been changed.
+  Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, const std::shared_ptr<Job>& job,
+       Options options);
   ~Core();
 
   /// A forward pass under the guard and the profiler. It ends on the thread that it began on.
@@ -28,72 +31,129 @@ class Core {
     std::optional<Intercept> intercept_;
   };
 
-  at::Tensor place(const at::Tensor& tensor, std::string_view field) { return guard_.place(tensor, field); }
+  at::Tensor place(const at::Tensor& tensor, std::string_view field);
   /// `differentiate` runs autograd from the loss, with the gradient that it is given if defined.
   void backward(const at::Tensor& loss, const BackwardOptions& options,
                 const std::function<void(const at::Tensor&)>& differentiate);
-  StepResult step();
+
+  struct StepOptions {
+    /// Steps this optimizer alone, and leaves the gradients in place. Otherwise steps all, and clears them.
+    std::optional<int> optimizer{};
+    /// The user's own loss scaler is at work, so a skipped step is no cause for a warning.
+    bool expects_overflow = false;
+  };
+  StepResult step(const StepOptions& options);
 
   /// Tells the other ranks of an error that leaves one of the calls above, in case this rank stops.
   void note(const Failure& failure) const;
 
-  /// A `refusal` on any rank, which says why it has no `extra`, fails the call on all.
-  void save(const std::filesystem::path& folder, const std::string& extra, const std::string& refusal = {});
-  std::string load(const std::filesystem::path& folder);
-  void export_weights(const std::filesystem::path& file);
+  /// Collective. Runs `work` on the engine at rest, with the user's edits of the state taken in.
+  /// `call` is the user's, as a literal, and `advice` is for when only some ranks make it.
+  void at_rest(const char* call, const std::function<void(TrainingState&)>& work,
+               const std::string& advice = {});
+  /// Within at_rest(), before `work` writes master weights and state.
+  void begin_load();
+  /// Collective, after it has: shows the model and the optimizers the new values, and clears the gradients.
+  void end_load(const TrainingState& state);
+
+  /// Collective. One optimizer's state, whole and in host memory.
+  std::vector<ParameterState> whole_state(int optimizer, const char* call);
+  /// Collective. The model's state dict in host memory, with master weights for the parameters.
+  std::vector<NamedTensor> master_weights();
+  [[nodiscard]] Rule rule(int optimizer) const { return sources_.at(optimizer)->rule(); }
 
   [[nodiscard]] Memory memory() const;
   void start_profile();
   /// Waits a few seconds at most for the other ranks' spans.
   Profile finish_profile();
-  void abandon_profile() { comm_.timeline().abandon(); }
+  void abandon_profile() { device_.timeline.abandon(); }
 
   void wait_for_parameters();
   /// Waits on the host until nothing of this engine runs any more.
-  void drain() { comm_.streams().drain(); }
+  void drain() { comm_.drain(); }
   void ignore(const at::Tensor& tensor) { guard_.ignore(tensor); }
   void set_max_grad_norm(std::optional<double> norm);
   /// The `last` hint of a plain `loss.backward()`.
-  void set_last(bool last) { passes_->set_last(last); }
+  void set_last(bool last) { tracker_->set_last(last); }
+  [[nodiscard]] bool last() const { return tracker_->last(); }
   [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] Job& job() const { return *job_; }
 
  private:
-  static Inventory take_inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options,
-                                  const Job& job);
-  void move_in();
-  /// Takes what the user's optimizer held when it was wrapped, or has loaded since.
-  std::vector<PriorState> adopt_loaded_state();
-  void enter(const char* call);
+  /// The decision on the present gradients. Optimizers that step one after another share it.
+  struct Decision {
+    std::shared_ptr<Outcome> outcome;
+    std::int64_t generation = -1;
+    std::vector<bool> stepped;  ///< For each optimizer.
+  };
+
+  // core_wrapping.cpp
+  [[nodiscard]] Inventory take_inventory(const std::string& call);
+  void wrap();
+  /// Collective. Gives the parameters that the table has gained their places in all the stores.
+  void grow();
+  [[nodiscard]] std::uint64_t membership() const;
+  /// Collective if the optimizers have gained parameters.
+  void take_in_new_parameters();
+  /// Whether the optimizers hold any such tensor by now.
+  [[nodiscard]] bool any_optimized(const std::function<bool(const at::Tensor&)>& is_wanted) const;
+  /// Collective. Takes in what the user has done to the optimizers' state.
+  void take_state_edits(const Call& call);
+
+  // core.cpp
+  /// Throws if the engine cannot be used any more.
+  void require_usable(const char* call);
+  /// Begins a collective call. Throws if another is in progress.
+  [[nodiscard]] Communicator::Entered enter(const char* call);
   void check_placement();
   [[nodiscard]] Inspector* auditor();
-  StepReport report(Settings& settings);
-  StepResult apply(const StepReport& agreed, const Settings& settings);
-  /// Collective. The error for a step that was skipped once too often.
-  std::optional<std::string> diagnose(const StepResult& result, const StepReport& agreed);
-  [[nodiscard]] TrainingState settled_state(const char* call);
+  [[nodiscard]] std::vector<int> chosen(const StepOptions& options) const;
+  [[nodiscard]] bool has_decided(const StepOptions& options) const;
+  StepReport report(const StepOptions& options);
+  void rebind_parameters();
+  void decide(const StepOptions& options, const StepReport& agreed, const std::vector<bool>& stepping);
+  void update(const StepOptions& options);
+  void follow_up_unmanaged();
+  /// The error for a step that was skipped once too often.
+  std::optional<std::string> divergence_error();
 
+  std::shared_ptr<Job> job_;
   std::unique_ptr<ModelSource> model_;
-  std::unique_ptr<OptimizerSource> user_optimizer_;
+  OptimizerSources sources_;
   Options options_;
   bool loss_scaled_;
   std::optional<Inventory> inventory_;  ///< Needed only while wrapping.
   std::int64_t id_;
-  Plan plan_;
+  /// The ranks that the state is partitioned over.
+  Team team_;
+  ParameterTable table_;
+  DeviceContext device_;
   Communicator comm_;
-  FlatParameters parameters_;
-  ShardOptimizer optimizer_;
-  std::unique_ptr<GradientStore> gradients_;
+  std::shared_ptr<ShardGatherer> gatherer_;
+  std::unique_ptr<ParameterStore> parameters_;
+  std::unique_ptr<GradientStore> gradient_store_;
+  StateStore state_;
+  MasterWeights masters_;
+  StepControl control_;
   Reducer reducer_;
-  Gatherer gatherer_;
+  Gradients gradients_;
+  GradAttributes grad_attributes_;
+  UnmanagedGradients unmanaged_;
+  UnshardedTensors unsharded_;
+  EditCheck edit_check_;
+  std::deque<ShardedOptimizer> optimizers_;
   PlacementGuard guard_;
+  LeafCheck leaf_check_;
+  BatchPlacer placer_;
   Audit audit_;
-  std::optional<Replicas> replicas_;
-  std::optional<Passes> passes_;
+  std::shared_ptr<BackwardTracker> tracker_;
 
-  std::int64_t steps_ = 0;          ///< Calls of step() on this object.
-  std::int64_t earlier_steps_ = 0;  ///< Added to those, gives the run's, across checkpoints.
-  /// In fp16, weights are divided by this power of two, so that the loss scale need not absorb them.
-  double weight_unit_ = 1;
+  std::uint64_t membership_ = 0;  ///< Of the optimizers, when their parameters were last looked at.
+  Decision decision_;
+  std::int64_t steps_ = 0;           ///< That this object has decided on.
+  std::int64_t earlier_steps_ = 0;   ///< Added to those, gives the run's, across checkpoints.
+  std::size_t optimizer_steps_ = 0;  ///< Calls of an optimizer's own step().
+  bool warned_of_unmanaged_ = false;
   std::string profile_key_;
 };
 

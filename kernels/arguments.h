@@ -19,8 +19,8 @@ constexpr std::int64_t size_of(DType dtype) {
 /// The dtype of master weights, gradient shards and optimizer state.
 constexpr DType wide_of(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
 
-/// Bytes an element needs beside its working copy to make up the master weight.
-constexpr std::int64_t extra_size_of(DType dtype) {
+/// Bytes of an element's residual: what it needs beside its working copy to make up the master weight.
+constexpr std::int64_t residual_size_of(DType dtype) {
   if (dtype == DType::bf16) return 2;
   return dtype == DType::f16 ? 4 : 0;
 }
@@ -39,7 +39,24 @@ struct PackArgs {
   bool add;
 };
 
-/// Sums one piece from each rank into a gradient shard, and takes the result's squared norm.
+/// The indices from `begin` up to `end`.
+struct Interval {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// The most elements in a tile: a part of a shard that lies within one parameter. Norms are taken
+/// for each tile, and then added up for each parameter.
+constexpr std::int64_t kTile = 16384;
+
+/// What the 2-norm, the 1-norm and the infinity norm of some elements are made from.
+struct Norms {
+  double squares = 0;
+  double magnitudes = 0;  ///< NaN if any element is.
+  double largest = 0;
+};
+
+/// Sums one piece from each rank into a gradient shard, and takes the result's norms.
 struct AccumulateArgs {
   DType dtype;  ///< Of the pieces. The shard is wide.
   void* shard;  ///< May be `own` itself.
@@ -50,30 +67,61 @@ struct AccumulateArgs {
   const void* own = nullptr;
   const void* others = nullptr;  ///< Piece r starts `r * stride` elements in, unless it is `own`.
   std::int64_t stride = 0;
+  double scale = 1;  ///< Multiplies each piece.
+  /// In ascending order. Only their elements are summed. Null sums all, and takes no norms.
+  const Interval* tiles = nullptr;
+  std::int64_t tile_count = 0;
+  Norms* norms = nullptr;  ///< One for each tile.
+  /// On the CPU a shard may be summed in parts, in order. This is where the present part starts.
+  std::int64_t first = 0;
 };
+
+/// Adds up the norms of each parameter's tiles, always in the same order.
+struct FoldArgs {
+  const Norms* tiles;
+  const Interval* tiles_of;  ///< For each parameter.
+  std::int64_t parameters;
+  double* norms;  ///< All parameters' squares, then their magnitudes, then their largest elements.
+};
+
+/// Converts between 16-bit weights with their residuals, and fp32 master weights.
+struct MasterArgs {
+  DType dtype;
+  void* weights;
+  void* residual;
+  float* master;
+  std::int64_t count;
+  bool to_master;
+};
+
+enum class Algorithm : std::uint8_t { sgd, adam, adamw };
 
 /// One parameter group's hyperparameters.
 struct Hyper {
+  Algorithm algorithm = Algorithm::sgd;
   double lr = 0, weight_decay = 0;
   double beta1 = 0, beta2 = 0, eps = 0;
   double momentum = 0, dampening = 0;
-  bool adam = false, decoupled = false, nesterov = false, maximize = false;
+  bool nesterov = false, maximize = false;
+
+  /// SGD without momentum keeps no state, and so no step count.
+  [[nodiscard]] constexpr bool has_state() const { return algorithm != Algorithm::sgd || momentum != 0; }
 };
 
 /// A step's hyperparameters for one parameter, with bias correction and clipping folded in.
 template <class Real>
 struct Coefficients {
   Real grad_scale, l2, decay, step_size;
-  Real keep1, take1;              // first moment, or momentum
-  Real keep2, take2, bias2, eps;  // second moment
-  Real use_grad, use_momentum;    // the direction of SGD
+  Real beta1, one_minus_beta1;                         // for SGD, momentum and one minus dampening
+  Real beta2, one_minus_beta2, bias_correction2, eps;  // the correction multiplies the square root
+  Real use_grad, use_momentum;                         // the direction of SGD
   bool active;
 };
 
 /// State that outlives a step, and the step's outcome.
 struct Control {
   double grad_norm = 0;
-  double grad_scale = 0;
+  double grad_scale = 0;  ///< Turns a sum in the shards into the clipped mean.
   double loss_scale = 1;
   std::int32_t applied = 0;
   std::int32_t good_steps = 0;  ///< Since the loss scale last changed.
@@ -83,14 +131,22 @@ struct Control {
 /// Decides whether and how far to step, on the device, so that the host need not wait.
 struct DecideArgs {
   Control* control;
-  const double* squares;  ///< Each rank's squared norm, `kPack` apart.
-  int ranks;
-  double divisor;   ///< Turns the sum over ranks into their mean.
-  double max_norm;  ///< Infinite where there is no clipping.
-  bool dynamic_scale;
   std::int64_t parameters;
+  const double* squares;     ///< Each parameter's squared norm, over all ranks.
+  const double* factors;     ///< What the user multiplied each parameter's gradient by.
+  const double* loss_scale;  ///< That the gradients were made with.
+  double divisor;            ///< Turns the sum over ranks into their mean.
+  double max_norm;           ///< Infinite where there is no clipping.
+  bool dynamic_scale;
+};
+
+/// Counts a step for each parameter that takes it, and works out its coefficients.
+struct CoefficientArgs {
+  const Control* control;
+  std::int64_t parameters;
+  const double* factors;
   const Hyper* groups;
-  const std::int32_t* group_of;  ///< Negative for a parameter that no rank used.
+  const std::int32_t* group_of;  ///< Negative for a parameter that is not stepped.
   std::int64_t* steps;
   Coefficients<double>* coefficients;
 };
@@ -105,7 +161,7 @@ struct Segment {
 struct UpdateArgs {
   DType dtype;
   void* weights;
-  void* extra;  ///< Remainders in bf16, master weights in fp16.
+  void* residual;  ///< The master weight's low bits in bf16, and all of it in fp16.
   const void* gradients;
   void* first;   ///< Null for SGD without momentum.
   void* second;  ///< Null for SGD.

@@ -23,10 +23,10 @@ template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T>
-using Extra = std::conditional_t<std::is_same_v<T, BFloat16>, std::int16_t, Wide<T>>;
+using Residual = std::conditional_t<std::is_same_v<T, BFloat16>, std::int16_t, Wide<T>>;
 
 template <class T>
-constexpr bool kHasExtra = sizeof(T) == 2;
+constexpr bool kHasResidual = sizeof(T) == 2;
 
 template <class To, class From>
 SHARDLINE_INLINE To bits_as(From from) {
@@ -69,32 +69,32 @@ SHARDLINE_INLINE T narrow(Wide<T> x) {
 
 /// The master weight. It follows a user's write to the working copy.
 template <class T>
-SHARDLINE_INLINE Wide<T> join(T working, [[maybe_unused]] Extra<T> extra) {
+SHARDLINE_INLINE Wide<T> join(T working, [[maybe_unused]] Residual<T> residual) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    // A stale remainder would turn a weight that the user zeroed into NaN.
+    // A stale residual would turn a weight that the user zeroed into NaN.
     const auto bits = static_cast<std::uint32_t>(working);
     const bool ordinary = (bits & 0x7fff) - 1 < 0x7f7f;
-    return bits_as<float>((bits << 16) + static_cast<std::uint32_t>(ordinary ? extra : 0));
+    return bits_as<float>((bits << 16) + static_cast<std::uint32_t>(ordinary ? residual : 0));
   } else if constexpr (std::is_same_v<T, Half>) {
-    return narrow<Half>(extra) == working ? extra : widen(working);
+    return narrow<Half>(residual) == working ? residual : widen(working);
   } else {
     return working;
   }
 }
 
 template <class T>
-SHARDLINE_INLINE void split(Wide<T> master, T& working, [[maybe_unused]] Extra<T>& extra) {
+SHARDLINE_INLINE void split(Wide<T> master, T& working, [[maybe_unused]] Residual<T>& residual) {
   const T rounded = narrow<T>(master);
   working = rounded;
   if constexpr (std::is_same_v<T, BFloat16>) {
-    // Giving up the last bit of an exact tie lets the remainder fit, and makes split(join(w, r))
+    // Giving up the last bit of an exact tie lets the residual fit, and makes split(join(w, r))
     // return w for every w.
     const auto rest = static_cast<std::int32_t>(bits_as<std::uint32_t>(master) -
                                                 (static_cast<std::uint32_t>(rounded) << 16));
     const std::int32_t capped = rest > 32767 ? 32767 : rest;
-    extra = static_cast<std::int16_t>(capped < -32767 ? -32767 : capped);
+    residual = static_cast<std::int16_t>(capped < -32767 ? -32767 : capped);
   } else if constexpr (std::is_same_v<T, Half>) {
-    extra = master;
+    residual = master;
   }
 }
 

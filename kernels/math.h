@@ -13,53 +13,89 @@ constexpr std::int32_t kLossScaleGrowthInterval = 2000;
 constexpr double kSmallestLossScale = 1.0 / 64;
 constexpr double kLargestLossScale = 0x1p32;
 
-/// An update rule, numbered by the moments that it keeps.
-enum class Rule : std::uint8_t { sgd, momentum, adam };
+/// What an update keeps: SGD nothing or its momentum, and Adam two moments.
+enum class Moments : std::uint8_t { none, first, both };
 
-/// Calls `body` with the rule of `args` as a constant.
+/// Calls `body` with the moments of `args` as a constant.
 template <class Body>
-void with_rule(const UpdateArgs& args, Body&& body) {
+void with_moments(const UpdateArgs& args, Body&& body) {
   if (args.second != nullptr) {
-    body(std::integral_constant<Rule, Rule::adam>{});
+    body(std::integral_constant<Moments, Moments::both>{});
   } else if (args.first != nullptr) {
-    body(std::integral_constant<Rule, Rule::momentum>{});
+    body(std::integral_constant<Moments, Moments::first>{});
   } else {
-    body(std::integral_constant<Rule, Rule::sgd>{});
+    body(std::integral_constant<Moments, Moments::none>{});
   }
 }
 
-template <Rule R, class Real>
+template <Moments R, class Real>
 SHARDLINE_INLINE Real updated(const Coefficients<Real>& c, Real weight, Real gradient,
                               [[maybe_unused]] Real& first, [[maybe_unused]] Real& second) {
   const Real g = gradient * c.grad_scale + c.l2 * weight;
-  if constexpr (R == Rule::sgd) {
+  if constexpr (R == Moments::none) {
     return weight - c.step_size * g;
   } else {
-    const Real m = c.keep1 * first + c.take1 * g;
+    const Real m = c.beta1 * first + c.one_minus_beta1 * g;
     first = m;
-    if constexpr (R == Rule::momentum) {
+    if constexpr (R == Moments::first) {
       return weight - c.step_size * (c.use_grad * g + c.use_momentum * m);
     } else {
-      const Real v = c.keep2 * second + c.take2 * g * g;
+      const Real v = c.beta2 * second + c.one_minus_beta2 * g * g;
       second = v;
-      return weight * c.decay - c.step_size * m / (std::sqrt(v) * c.bias2 + c.eps);
+      return weight * c.decay - c.step_size * m / (std::sqrt(v) * c.bias_correction2 + c.eps);
     }
   }
 }
 
 template <class Real>
 SHARDLINE_INLINE Coefficients<Real> rounded_to(const Coefficients<double>& c) {
-  return {Real(c.grad_scale), Real(c.l2),           Real(c.decay), Real(c.step_size), Real(c.keep1),
-          Real(c.take1),      Real(c.keep2),        Real(c.take2), Real(c.bias2),     Real(c.eps),
-          Real(c.use_grad),   Real(c.use_momentum), c.active};
+  return {Real(c.grad_scale),
+          Real(c.l2),
+          Real(c.decay),
+          Real(c.step_size),
+          Real(c.beta1),
+          Real(c.one_minus_beta1),
+          Real(c.beta2),
+          Real(c.one_minus_beta2),
+          Real(c.bias_correction2),
+          Real(c.eps),
+          Real(c.use_grad),
+          Real(c.use_momentum),
+          c.active};
 }
 
-/// The first half of the decision: the norm, clipping, skipping and the next loss scale.
-SHARDLINE_INLINE void decide_step(const DecideArgs& args) {
+SHARDLINE_INLINE Norms merged(const Norms& a, const Norms& b) {
+  return {a.squares + b.squares, a.magnitudes + b.magnitudes, a.largest > b.largest ? a.largest : b.largest};
+}
+
+SHARDLINE_INLINE void store_norms(const FoldArgs& args, std::int64_t parameter, const Norms& norms) {
+  args.norms[parameter] = norms.squares;
+  args.norms[args.parameters + parameter] = norms.magnitudes;
+  args.norms[2 * args.parameters + parameter] = norms.largest;
+}
+
+template <class T>
+SHARDLINE_INLINE void convert_master(const MasterArgs& args, std::int64_t i) {
+  if constexpr (kHasResidual<T>) {
+    T& weight = static_cast<T*>(args.weights)[i];
+    Residual<T>& residual = static_cast<Residual<T>*>(args.residual)[i];
+    if (args.to_master) {
+      args.master[i] = join<T>(weight, residual);
+    } else {
+      split<T>(args.master[i], weight, residual);
+    }
+  }
+}
+
+/// A parameter's part of the global squared norm.
+SHARDLINE_INLINE double scaled_squares(const DecideArgs& args, std::int64_t parameter) {
+  return args.squares[parameter] * args.factors[parameter] * args.factors[parameter];
+}
+
+/// The norm, clipping, skipping and the next loss scale, from the sum of scaled_squares().
+SHARDLINE_INLINE void decide_step(const DecideArgs& args, double squares) {
   Control& control = *args.control;
-  double squares = 0;
-  for (int rank = 0; rank < args.ranks; ++rank) squares += args.squares[rank * kPack];
-  const double unscale = 1 / (args.divisor * control.loss_scale);
+  const double unscale = 1 / (args.divisor * *args.loss_scale);
   control.grad_norm = std::sqrt(squares) * unscale;
   const bool finite = control.grad_norm < HUGE_VAL;  // false for NaN too
   const double clip = args.max_norm / (control.grad_norm + 1e-6);
@@ -75,34 +111,34 @@ SHARDLINE_INLINE void decide_step(const DecideArgs& args) {
   }
 }
 
-/// The second half: one parameter's step count and coefficients.
-SHARDLINE_INLINE void decide_parameter(const DecideArgs& args, std::int64_t parameter) {
+SHARDLINE_INLINE void set_coefficients(const CoefficientArgs& args, std::int64_t parameter) {
   Coefficients<double> c{};
   c.active = args.control->applied != 0 && args.group_of[parameter] >= 0;
   if (c.active) {
     const Hyper& h = args.groups[args.group_of[parameter]];
-    c.grad_scale = h.maximize ? -args.control->grad_scale : args.control->grad_scale;
-    c.l2 = h.decoupled ? 0 : h.weight_decay;
-    c.decay = h.decoupled ? 1 - h.lr * h.weight_decay : 1;
+    const bool decoupled = h.algorithm == Algorithm::adamw;
+    c.grad_scale = (h.maximize ? -1 : 1) * args.control->grad_scale * args.factors[parameter];
+    c.l2 = decoupled ? 0 : h.weight_decay;
+    c.decay = decoupled ? 1 - h.lr * h.weight_decay : 1;
     c.step_size = h.lr;
-    if (h.adam) {
+    if (h.algorithm != Algorithm::sgd) {
       const auto step = static_cast<double>(++args.steps[parameter]);
       c.step_size /= 1 - std::pow(h.beta1, step);
-      c.bias2 = 1 / std::sqrt(1 - std::pow(h.beta2, step));
-      c.keep1 = h.beta1;
-      c.take1 = 1 - h.beta1;
-      c.keep2 = h.beta2;
-      c.take2 = 1 - h.beta2;
+      c.bias_correction2 = 1 / std::sqrt(1 - std::pow(h.beta2, step));
+      c.beta1 = h.beta1;
+      c.one_minus_beta1 = 1 - h.beta1;
+      c.beta2 = h.beta2;
+      c.one_minus_beta2 = 1 - h.beta2;
       c.eps = h.eps;
     } else if (h.momentum != 0) {
       // PyTorch starts the momentum as the first gradient, undamped.
       const bool first = ++args.steps[parameter] == 1;
-      c.keep1 = first ? 0 : h.momentum;
-      c.take1 = first ? 1 : 1 - h.dampening;
+      c.beta1 = first ? 0 : h.momentum;
+      c.one_minus_beta1 = first ? 1 : 1 - h.dampening;
       c.use_grad = h.nesterov ? 1 : 0;
       c.use_momentum = h.nesterov ? h.momentum : 1;
     } else {
-      c.keep1 = 1;
+      c.beta1 = 1;
       c.use_grad = 1;
     }
   }

@@ -77,6 +77,11 @@ class PythonModel final : public ModelSource {
   Adapter adapter_;
 };
 
+ParameterState state_of(StateRow row) {
+  auto& [parameter, steps, values, slots] = row;
+  return {std::move(parameter), steps, std::move(values), std::move(slots)};
+}
+
 class PythonOptimizer final : public OptimizerSource {
  public:
   explicit PythonOptimizer(const py::object& adapter) : adapter_(adapter) {}
@@ -89,17 +94,45 @@ class PythonOptimizer final : public OptimizerSource {
     return groups;
   }
 
-  std::vector<PriorState> state() override {
-    using Moment = std::optional<at::Tensor>;
-    std::vector<PriorState> states;
-    for (const auto& [parameter, steps, first, second] :
-         adapter_.call<Rows<at::Tensor, std::int64_t, Moment, Moment>>("state")) {
-      states.push_back({parameter, steps, first.value_or(at::Tensor()), second.value_or(at::Tensor())});
-    }
+  std::string name() override { return adapter_.call<std::string>("name"); }
+  Rule rule() override { return adapter_.call<Rule>("rule"); }
+  std::uint64_t membership() override { return adapter_.call<std::uint64_t>("membership"); }
+
+  std::vector<ParameterState> state() override {
+    std::vector<ParameterState> states;
+    for (StateRow& row : adapter_.call<std::vector<StateRow>>("state"))
+      states.push_back(state_of(std::move(row)));
     return states;
   }
 
-  void clear_state() override { adapter_.call<void>("clear_state"); }
+  bool state_may_be_edited() override { return adapter_.call<bool>("state_may_be_edited"); }
+
+  void show_state(const std::vector<ParameterState>& states) override {
+    std::vector<StateRow> rows;
+    for (const ParameterState& state : states) rows.push_back(row_of(state));
+    adapter_.call<void>("show_state", rows);
+  }
+
+  void show_steps(const std::vector<at::Tensor>& parameters,
+                  const std::vector<std::int64_t>& steps) override {
+    adapter_.call<void>("show_steps", parameters, steps);
+  }
+
+  std::vector<LocalResult> step_local(const std::vector<LocalParameter>& parameters) override {
+    Rows<at::Tensor, at::Tensor, at::Tensor> rows;  // an undefined tensor becomes None
+    for (const auto& [parameter, weight, gradient] : parameters)
+      rows.emplace_back(parameter, weight, gradient);
+    std::vector<LocalResult> results;
+    for (auto& [weight, row] : adapter_.call<Rows<at::Tensor, StateRow>>("step_local", rows))
+      results.push_back({weight, state_of(std::move(row))});
+    return results;
+  }
+
+  void set_local_state(const ParameterState& state) override {
+    adapter_.call<void>("set_local_state", row_of(state));
+  }
+  void require_portable_state() override { adapter_.call<void>("require_portable_state"); }
+
   std::string settings() override { return adapter_.call<std::string>("settings"); }
   void set_settings(const std::string& json, bool dry_run) override {
     adapter_.call<void>("set_settings", json, dry_run);
@@ -110,6 +143,10 @@ class PythonOptimizer final : public OptimizerSource {
 };
 
 }  // namespace
+
+StateRow row_of(const ParameterState& state) {
+  return {state.parameter, state.steps, state.values, state.slots};
+}
 
 std::unique_ptr<ModelSource> model_source(const py::object& adapter) {
   return std::make_unique<PythonModel>(adapter);

@@ -103,26 +103,49 @@ TEST_P(DeviceKernels, PackCopiesOrAddsAtAnyAlignmentAndZeroesThePadding) {
   });
 }
 
-TEST_P(DeviceKernels, AccumulateSumsWideAndTakesTheNorm) {
+TEST_P(DeviceKernels, AccumulateSumsWideAndTakesEachParametersNorms) {
   run([](Kernels& kernels, const at::TensorOptions& options) {
     constexpr std::int64_t kCount = 1'200'008;
+    constexpr std::int64_t kFirst = 40;  // elements of the first of two parameters
     const c10::ScalarType wide = scalar_type(wide_of(GetParam()));
-    const View partials = kernels.zeros(DType::f64, kernels.partials());
-    const View norm = kernels.zeros(DType::f64, 1);
+    std::vector<Interval> tiles{{0, kFirst}};
+    while (tiles.back().end < kCount)
+      tiles.push_back({tiles.back().end, std::min(tiles.back().end + kTile, kCount)});
+    const View tile_norms = kernels.allocate(DType::f64, 3 * std::ssize(tiles));
+    const View norms = kernels.allocate(DType::f64, 6);
     for (int count = 1; count <= 5; ++count) {
       const Tensor others = torch::randn({count, kCount}, options);
       const Tensor own = torch::randn({kCount}, options);
       const Tensor shard = torch::randn({kCount}, options.dtype(wide));
       const bool add = count % 2 == 0;
       const Tensor expected =
-          others.slice(0, 0, -1).sum(0, false, wide) + own + shard * static_cast<int>(add);
-      kernels.accumulate({View::of(shard), add, partials},
-                         {count, count - 1, View::of(own), View::of(others), kCount});
-      kernels.total(partials, kernels.zeros(DType::f64, kernels.partials()), norm);
-      EXPECT_TRUE(shard.allclose(expected, 1e-5, 1e-5));
-      EXPECT_NEAR(norm.tensor().item<double>() / expected.to(torch::kDouble).square().sum().item<double>(), 1,
-                  1e-5);
+          count * (others.slice(0, 0, -1).sum(0, false, wide) + own) + shard * static_cast<int>(add);
+      kernels.accumulate(
+          {View::of(shard), add, kernels.uploaded(tiles), tile_norms},
+          {count, count - 1, View::of(own), View::of(others), kCount, static_cast<double>(count)});
+      kernels.fold(tile_norms, kernels.uploaded(std::vector<Interval>{{0, 1}, {1, std::ssize(tiles)}}),
+                   norms);
+      EXPECT_TRUE(shard.allclose(expected, 1e-5, 1e-4));
+      for (const int p : {0, 1}) {
+        const Tensor part = expected.split_with_sizes({kFirst, kCount - kFirst})[p].to(torch::kDouble).abs();
+        EXPECT_TRUE(norms.tensor().view({3, 2}).select(1, p).allclose(
+            torch::stack({part.square().sum(), part.sum(), part.max()}), 1e-5));
+      }
     }
+  });
+}
+
+TEST_P(DeviceKernels, MasterWeightsSurviveBeingSplitAndJoined) {
+  if (residual_size_of(GetParam()) == 0) GTEST_SKIP() << "these weights are their own masters";
+  run([](Kernels& kernels, const at::TensorOptions& options) {
+    const Tensor master = torch::randn({1001}, options.dtype(torch::kFloat));
+    const Tensor joined = torch::empty_like(master);
+    const View weights = kernels.allocate(GetParam(), 1001);
+    const View residual = kernels.allocate(DType::f32, 1001);
+    kernels.split_master(View::of(master), weights, residual);
+    kernels.join_master(weights, residual, View::of(joined));
+    EXPECT_TRUE(weights.tensor().equal(master.to(options.dtype())));
+    EXPECT_TRUE(joined.allclose(master, 2e-7, 0));
   });
 }
 
@@ -138,14 +161,6 @@ TEST_P(DeviceKernels, WeightGradientMatchesAten) {
   });
 }
 
-template <class T>
-View bytes_on(c10::Device device, const std::vector<T>& values) {
-  const View host =
-      View::allocate(c10::kCPU, DType::byte, static_cast<std::int64_t>(sizeof(T) * values.size()));
-  std::ranges::copy(values, host.get<T>());
-  return View::of(host.tensor().to(device));
-}
-
 /// Three steps on a shard of three parameters, of which the second is unused. Returns the weights.
 Tensor three_updates(Kernels& kernels, DType dtype, const Hyper& hyper, int moments) {
   constexpr std::int64_t kCount = 200'000;
@@ -154,24 +169,28 @@ Tensor three_updates(Kernels& kernels, DType dtype, const Hyper& hyper, int mome
   const Tensor weights = torch::randn({kCount}).to(device, scalar_type(dtype));
   const auto wide = [&](bool needed) { return needed ? kernels.zeros(wide_of(dtype), kCount) : View(); };
   UpdateOperands update{View::of(weights),
-                        wide(extra_size_of(dtype) > 0),
+                        wide(residual_size_of(dtype) > 0),
                         {},
                         wide(moments > 0),
                         wide(moments > 1),
-                        bytes_on(device, std::vector<Segment>{{8, 0}, {1000, 1}, {kCount, 2}}),
-                        bytes_on(device, std::vector<Coefficients<double>>(3))};
-  const DecideOperands decide{bytes_on(device, std::vector<Control>(1)),
-                              View::of(torch::full({kPack}, 9.0, torch::kDouble).to(device)),
-                              bytes_on(device, std::vector{hyper}),
-                              bytes_on(device, std::vector{0, -1, 0}),
-                              kernels.zeros(DType::f64, 3),
-                              update.coefficients,
-                              2,
-                              1,
-                              false};
+                        kernels.uploaded(std::vector<Segment>{{8, 0}, {1000, 1}, {kCount, 2}}),
+                        kernels.uploaded(std::vector<Coefficients<double>>(3))};
+  const View control = kernels.uploaded(std::vector<Control>(1));
+  const auto doubles = [&](const std::vector<double>& values) {
+    return kernels.uploaded(values).as(DType::f64);
+  };
+  const View factors = doubles({1, 1, 0.5});
+  const DecideOperands decide{control, doubles({8, 0, 4}), factors, doubles({1}), 2, 1, false};
+  const CoefficientOperands coefficients{control,
+                                         factors,
+                                         kernels.uploaded(std::vector{hyper}),
+                                         kernels.uploaded(std::vector{0, -1, 0}),
+                                         kernels.zeros(DType::f64, 3),
+                                         update.coefficients};
   for (int step = 0; step < 3; ++step) {
     update.gradients = View::of(torch::randn({kCount}).to(device, scalar_type(wide_of(dtype))));
     kernels.decide(decide);
+    kernels.coefficients(coefficients);
     kernels.update(update);
   }
   return weights.to(c10::kCPU, torch::kDouble);
@@ -182,13 +201,12 @@ TEST_P(DeviceKernels, UpdateMatchesTheCpuInDouble) {
     const auto cpu = cpu_backend()->make_kernels(c10::kCPU, 0);
     const std::array hypers{Hyper{.lr = 0.1, .weight_decay = 0.1},
                             Hyper{.lr = 0.1, .momentum = 0.9, .nesterov = true, .maximize = true},
-                            Hyper{.lr = 0.1,
+                            Hyper{.algorithm = Algorithm::adamw,
+                                  .lr = 0.1,
                                   .weight_decay = 0.1,
                                   .beta1 = 0.9,
                                   .beta2 = 0.99,
-                                  .eps = 0.1,
-                                  .adam = true,
-                                  .decoupled = true}};
+                                  .eps = 0.1}};
     for (int moments = 0; moments < 3; ++moments) {
       const Tensor result = three_updates(kernels, GetParam(), hypers.at(moments), moments);
       const double tolerance = size_of(GetParam()) == 2 ? 1e-2 : 1e-5;

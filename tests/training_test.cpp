@@ -250,17 +250,6 @@ TEST_P(Training, ZeroGradDiscardsABackward) {
   expect_match();
 }
 
-TEST_P(Training, ClippingTheGradAttributeThrowsInsteadOfDoingNothing) {
-  run([&](const World& world) {
-    const auto net = std::make_shared<Net>();
-    NetEngine engine = wrap(net, world, loop.options);
-    engine.backward(engine.forward(batch({})));
-    expect_error<shardline::Error>([&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); },
-                                   {"w0.grad", "max_grad_norm"});
-    EXPECT_TRUE(engine.step().applied());
-  });
-}
-
 TEST_P(Training, ASecondPlainOptimizerGetsAveragedGradients) {
   loop.optimizer = [](Net& net) {
     return std::make_unique<optim::AdamW>(adamw({net["w0"], net["b0"], net["w1"], net["b1"]}));
@@ -357,11 +346,19 @@ TEST_P(Training, RanksStartFromRankZeroAndKeepItsBuffers) {
 }
 
 TEST_P(Training, EvaluationOnOneRankAloneNeedsNoOther) {
-  loop.after_step = [](Net& net, Optimizer&, int) {
-    const torch::NoGradGuard evaluating;
-    if (World::from_environment().rank() == 1) net.forward(batch({}).to(net["w0"].device()));
-  };
-  expect_match();
+  loop.options.overlap = shardline::Overlap::full;  // so that the forward meets gathers under way
+  run([&](const World& world) {
+    const std::array nets{std::make_shared<Net>(), std::make_shared<Net>()};
+    std::array engines{wrap(nets[0], world, loop.options), wrap(nets[1], world, loop.options)};
+    for (int step = 0; step < 3; ++step) {
+      for (NetEngine& engine : engines) train(engine, world.rank(), step, step + 1);
+      if (world.rank() != 1) continue;
+      const torch::NoGradGuard evaluating;
+      const Tensor loss = engines[0].forward(batch({}));
+      EXPECT_EQ(loss.item<double>(), nets[1]->forward(batch({}).to(world.device())).item<double>());
+    }
+    expect_close(weights_of(*nets[0]), weights_of(*nets[1]), 0);
+  });
 }
 
 TEST_P(Training, ABackwardThatThrowsOnOneRankSkipsTheStepOnAll) {
@@ -409,8 +406,7 @@ TEST(Refusals, NameWhatIsNotSupportedAndLoseNothing) {
           [&] { const NetEngine engine(net, std::move(optimizer), world, options); }, {phrase});
       EXPECT_FALSE(optimizer.param_groups().empty());
     };
-    refuses(optim::RMSprop(net->parameters()), {}, "RMSprop");
-    refuses(optim::Adam(net->parameters(), optim::AdamOptions().amsgrad(true)), {}, "amsgrad");
+    refuses(optim::LBFGS(net->parameters()), {}, "LBFGS");
     refuses(adamw(net->parameters()), {.stage = 3}, "stage");
     refuses(adamw(net->parameters()), {.max_grad_norm = -1}, "max_grad_norm");
     refuses(adamw(Net().parameters()), {}, "none of this model's");

@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "engine/backend/cpu_gemm.h"
-#include "engine/shard/passes.h"
+#include "engine/backward/tracker.h"
 
 namespace shardline {
 namespace {
@@ -49,7 +49,7 @@ struct LinearIntoBucket : autograd::Function<LinearIntoBucket> {
     // The weight's own node still runs, with no gradient, and tells the engine that it is complete.
     const auto owner =
         is_ordinary_backward() ? owner_of(context->saved_data["leaf"].toTensor()) : std::nullopt;
-    if (!owner || !owner->passes->add_product(owner->parameter, output, saved[0].contiguous())) {
+    if (!owner || !owner->tracker->add_product(owner->parameter, output, saved[0].contiguous())) {
       results[1] = product(output.t(), saved[0]);
     }
     return results;

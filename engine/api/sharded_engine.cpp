@@ -1,5 +1,4 @@
 // The C++ interface, on the core.
-#include "engine/checkpoint/weights.h"
 #include "engine/core.h"
 #include "engine/model/libtorch_sources.h"
 #include "engine/util/failure.h"
@@ -11,7 +10,8 @@ namespace {
 /// The user's groups and state, with a step() that is the engine's.
 class TakenOver final : public torch::optim::Optimizer {
  public:
-  explicit TakenOver(Optimizer&& original) : Optimizer(std::move(original)) {}
+  TakenOver(Optimizer&& original, const std::type_info& type, int index)
+      : Optimizer(std::move(original)), type_(type), index_(index) {}
 
   at::Tensor step(LossClosure closure) override {
     at::Tensor loss;
@@ -19,12 +19,25 @@ class TakenOver final : public torch::optim::Optimizer {
       const at::AutoGradMode differentiable(true);
       loss = closure();
     }
-    core->step();
+    core->step({.optimizer = index_});
     return loss;
   }
 
-  void save(torch::serialize::OutputArchive& /*archive*/) const override { refuse(); }
-  void load(torch::serialize::InputArchive& /*archive*/) override { refuse(); }
+  void save(torch::serialize::OutputArchive& archive) const override {
+    const std::vector<ParameterState> state = core->whole_state(index_, "torch::save(optimizer)");
+    const auto stock = stock_twin(*this, type_);
+    optimizer_source(*stock, type_)->show_state(state);
+    stock->save(archive);
+  }
+
+  /// The engine takes its share of the state at the next collective call.
+  void load(torch::serialize::InputArchive& archive) override {
+    const auto stock = stock_twin(*this, type_);
+    stock->load(archive);
+    state_ = std::move(stock->state());
+    for (std::size_t g = 0; g < param_groups_.size(); ++g)
+      param_groups_[g].set_options(stock->param_groups()[g].options().clone());
+  }
 
   void give_back(Optimizer& original) {
     original.param_groups() = std::move(param_groups_);
@@ -34,10 +47,8 @@ class TakenOver final : public torch::optim::Optimizer {
   Core* core = nullptr;
 
  private:
-  [[noreturn]] static void refuse() {
-    throw Error(
-        "The optimizer's state is partitioned across the ranks. Use engine.save() and engine.load().");
-  }
+  const std::type_info& type_;
+  int index_;
 };
 
 template <class Work>
@@ -53,19 +64,30 @@ void noting_errors(const Core& core, const Work& work) {
 }  // namespace
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer,
+               const World& world, const Options& options)
+    : Engine(std::move(model), std::vector<OptimizerRef>{std::move(optimizer)}, world, options) {}
+
+Engine::Engine(std::shared_ptr<torch::nn::Module> model, const std::vector<OptimizerRef>& optimizers,
                const World& world, const Options& options) {
   if (!model) throw std::invalid_argument("the model is null");
-  const std::type_info& type = typeid(optimizer);
-  auto taken = std::make_unique<TakenOver>(std::move(optimizer));
+  std::vector<std::unique_ptr<TakenOver>> taken;
+  OptimizerSources sources;
+  for (const OptimizerRef& given : optimizers) {
+    torch::optim::Optimizer& optimizer = given.get();
+    const std::type_info& type = typeid(optimizer);
+    taken.push_back(std::make_unique<TakenOver>(std::move(optimizer), type, static_cast<int>(taken.size())));
+    sources.push_back(optimizer_source(*taken.back(), type));
+  }
   try {
-    core_ = std::make_unique<Core>(model_source(std::move(model)), optimizer_source(*taken, type),
-                                   world.job(), options);
+    core_ = std::make_unique<Core>(model_source(std::move(model)), std::move(sources), world.job(), options);
   } catch (...) {
-    taken->give_back(optimizer);  // NOLINT(bugprone-use-after-move): this fills it again
+    for (std::size_t i = 0; i < taken.size(); ++i) taken[i]->give_back(optimizers[i].get());
     throw;
   }
-  taken->core = core_.get();
-  optimizer_ = std::move(taken);
+  for (std::unique_ptr<TakenOver>& optimizer : taken) {
+    optimizer->core = core_.get();
+    optimizers_.push_back(std::move(optimizer));
+  }
 }
 
 Engine::Engine(Engine&& other) noexcept = default;
@@ -88,14 +110,28 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
       *core_, [&] { core_->backward(loss, options, [&](const at::Tensor& seed) { loss.backward(seed); }); });
 }
 
-StepResult Engine::step() { return core_->step(); }
-torch::optim::Optimizer& Engine::optimizer() { return *optimizer_; }
-void Engine::set_max_grad_norm(std::optional<double> norm) { core_->set_max_grad_norm(norm); }
-void Engine::save(const std::filesystem::path& folder, const std::string& extra) {
-  core_->save(folder, extra);
+StepResult Engine::step() { return core_->step({}); }
+torch::optim::Optimizer& Engine::optimizer() { return *optimizers_.front(); }
+
+std::vector<torch::optim::Optimizer*> Engine::optimizers() {
+  std::vector<torch::optim::Optimizer*> all;
+  for (const auto& optimizer : optimizers_) all.push_back(optimizer.get());
+  return all;
 }
-std::string Engine::load(const std::filesystem::path& folder) { return core_->load(folder); }
-void Engine::export_weights(const std::filesystem::path& file) { core_->export_weights(file); }
+
+std::vector<std::string> Engine::rules() const {
+  std::vector<std::string> rules;
+  for (int o = 0; o < std::ssize(optimizers_); ++o) rules.emplace_back(name_of(core_->rule(o)));
+  return rules;
+}
+
+std::map<std::string, at::Tensor> Engine::master_weights() {
+  std::map<std::string, at::Tensor> weights;
+  for (const NamedTensor& entry : core_->master_weights()) weights[entry.name] = entry.tensor;
+  return weights;
+}
+
+void Engine::set_max_grad_norm(std::optional<double> norm) { core_->set_max_grad_norm(norm); }
 Memory Engine::memory() const { return core_->memory(); }
 void Engine::wait_for_parameters() { core_->wait_for_parameters(); }
 void Engine::ignore(const at::Tensor& tensor) { core_->ignore(tensor); }
@@ -109,10 +145,6 @@ Profile Engine::profile(const std::function<void()>& steps) {
     throw;
   }
   return core_->finish_profile();
-}
-
-void load_weights(torch::nn::Module& model, const std::filesystem::path& source) {
-  read_weights(registry_of(model), source);
 }
 
 }  // namespace shardline

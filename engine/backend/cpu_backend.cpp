@@ -6,11 +6,10 @@
 #include <malloc.h>
 #include <sys/mman.h>
 
-#include <numeric>
-
 #include "engine/backend/backends.h"
 #include "engine/backend/cpu_gemm.h"
 #include "engine/backend/gradient_recycler.h"
+#include "engine/util/environment.h"
 #include "kernels/cpu/kernels.h"
 
 namespace shardline {
@@ -48,15 +47,11 @@ class CpuKernels final : public Kernels {
     });
   }
 
-  void run_accumulate(const kernels::AccumulateArgs& args, double* partials) override {
-    *partials = kernels::cpu::accumulate(args);
-  }
-
-  void run_total(const View& partials, const View& /*scratch*/, double* result) override {
-    *result = std::accumulate(partials.get<double>(), partials.get<double>() + partials.count, 0.0);
-  }
-
+  void run_accumulate(const kernels::AccumulateArgs& args) override { kernels::cpu::accumulate(args); }
+  void run_fold(const kernels::FoldArgs& args) override { kernels::cpu::fold(args); }
   void run_decide(const kernels::DecideArgs& args) override { kernels::cpu::decide(args); }
+  void run_coefficients(const kernels::CoefficientArgs& args) override { kernels::cpu::coefficients(args); }
+  void run_convert_master(const kernels::MasterArgs& args) override { kernels::cpu::convert_master(args); }
 
   void run_update(const kernels::UpdateArgs& args) override {
     at::parallel_for(0, (args.count + kGrain - 1) / kGrain, 1, [&](std::int64_t begin, std::int64_t end) {
@@ -95,7 +90,7 @@ class CpuBackend final : public Backend {
   }
   void trim_memory() override { ::malloc_trim(0); }
   std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& sizes) override {
-    return recycle_cpu_gradients(sizes);
+    return process_variable("SHARDLINE_RECYCLE_GRADIENTS") == "0" ? nullptr : recycle_cpu_gradients(sizes);
   }
 };
 

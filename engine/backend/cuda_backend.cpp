@@ -16,8 +16,6 @@ class CudaKernels final : public Kernels {
  public:
   using Kernels::Kernels;
 
-  [[nodiscard]] std::int64_t partials() const override { return kernels::cuda::kPartials; }
-
   [[nodiscard]] View allocate_pinned(std::int64_t bytes) const override {
     const c10::cuda::CUDAGuard on_device(device());  // pinning creates a context on the current one
     return View::of(at::empty({bytes}, at::TensorOptions(c10::kByte).pinned_memory(true)));
@@ -35,15 +33,20 @@ class CudaKernels final : public Kernels {
   void run_pack(const kernels::PackArgs& args) override {
     kernels::cuda::pack(args, Launch(device()).stream);
   }
-  void run_accumulate(const kernels::AccumulateArgs& args, double* partials) override {
-    kernels::cuda::accumulate(args, partials, Launch(device()).stream);
+  void run_accumulate(const kernels::AccumulateArgs& args) override {
+    kernels::cuda::accumulate(args, Launch(device()).stream);
   }
-  void run_total(const View& partials, const View& scratch, double* result) override {
-    kernels::cuda::total(partials.get<double>(), partials.count, scratch.get<double>(), result,
-                         Launch(device()).stream);
+  void run_fold(const kernels::FoldArgs& args) override {
+    kernels::cuda::fold(args, Launch(device()).stream);
   }
   void run_decide(const kernels::DecideArgs& args) override {
     kernels::cuda::decide(args, Launch(device()).stream);
+  }
+  void run_coefficients(const kernels::CoefficientArgs& args) override {
+    kernels::cuda::coefficients(args, Launch(device()).stream);
+  }
+  void run_convert_master(const kernels::MasterArgs& args) override {
+    kernels::cuda::convert_master(args, Launch(device()).stream);
   }
   void run_update(const kernels::UpdateArgs& args) override {
     kernels::cuda::update(args, Launch(device()).stream);

@@ -38,7 +38,7 @@ class Loader {
     }
     // Each file is checked by some rank, also where fewer load than saved. Extra ranks keep their
     // own random state: a copy would give two ranks the same dropout.
-    const Job& job = state_.comm.job();
+    const Job& job = state_.job;
     for (int file = job.team.rank(); file < std::ssize(manifest_.files); file += job.team.size()) {
       std::vector<at::Tensor> states = stored_.random_states(file);
       if (file == job.team.rank()) random_ = std::move(states);
@@ -51,29 +51,27 @@ class Loader {
   }
 
   void apply() {
-    const int moments =
-        std::max(Settings::read(state_.user_optimizer, state_.parameters).moments(), saved_moments());
-    std::vector<std::int64_t> steps(state_.parameters.count());
-    state_.optimizer.forget();
     for (const Entry& entry : entries_) {
       if (!entry.parameter) continue;
-      steps[*entry.parameter] = saved(entry).steps;
-      for (const SliceIndex at : state_.parameters.plan().slices_of(*entry.parameter)) {
-        if (saved(entry).steps > 0 || entry.tensor.requires_grad()) {
-          state_.optimizer.activate(at.bucket, moments);
-        }
+      const int p = *entry.parameter;
+      StateLayout layout{saved(entry).steps};
+      for (const Field field : {Field::first, Field::second}) {
+        if (layout.steps == 0 || state_.slot_for(field).empty()) continue;
+        layout.slots[state_.slot_for(field)] = ShardedTensor::layout_of(state_.parameters[p]);
+      }
+      state_.optimizer_of(p).rule().reset(p, layout);
+      for (const SliceIndex at : state_.parameters.plan().slices_of(p)) {
+        if (layout.steps > 0 || entry.tensor.requires_grad()) state_.masters.allocate(at.bucket);
       }
     }
     for (const Entry& entry : entries_) apply(entry);
-    state_.optimizer.set_steps(steps);
     const bool scaled = state_.options.precision == Precision::fp16;
     if (scaled && manifest_.precision == name_of(Precision::fp16)) {
-      state_.optimizer.set_control({.loss_scale = manifest_.loss_scale, .good_steps = manifest_.good_steps});
+      state_.control.set({.loss_scale = manifest_.loss_scale, .good_steps = manifest_.good_steps});
     } else {
-      state_.optimizer.set_control({.loss_scale = scaled ? kernels::kInitialLossScale : 1});
+      state_.control.set({.loss_scale = scaled ? kernels::kInitialLossScale : 1});
     }
-    state_.user_optimizer.clear_state();
-    state_.user_optimizer.set_settings(manifest_.groups, false);
+    state_.optimizers.front().source().set_settings(manifest_.groups, false);
     if (!random_.empty()) state_.set_random_states(random_);
   }
 
@@ -112,11 +110,12 @@ class Loader {
     constexpr std::string_view kFix =
         "Build the optimizer as the saved run did, or take the weights alone with load_weights.";
     const std::size_t groups = json::parse(manifest_.groups).size();
-    if (manifest_.optimizer != state_.optimizer_name() || groups != state_.user_optimizer.groups().size() ||
+    if (manifest_.optimizer != state_.optimizers.front().source().name() ||
+        groups != state_.optimizers.front().source().groups().size() ||
         saved_moments() > (manifest_.optimizer == "SGD" ? 1 : 2)) {
       throw FileError(folder_, text("was saved by {} with {} groups, and this optimizer is {} with {}. {}",
-                                    manifest_.optimizer, groups, state_.optimizer_name(),
-                                    state_.user_optimizer.groups().size(), kFix));
+                                    manifest_.optimizer, groups, state_.optimizers.front().source().name(),
+                                    state_.optimizers.front().source().groups().size(), kFix));
     }
     for (const Entry& entry : entries_) {
       const int group = saved(entry).group;
@@ -126,7 +125,7 @@ class Loader {
                              entry.name, group, entry.description.group, kFix));
       }
     }
-    state_.user_optimizer.set_settings(manifest_.groups, true);
+    state_.optimizers.front().source().set_settings(manifest_.groups, true);
   }
 
   /// This rank needs its own slices of a sharded parameter, and all of any other tensor.
@@ -151,7 +150,10 @@ class Loader {
     visit_needs(entry, [&](Field field, const OwnedSlice& slice) {
       const auto put = [&](std::int64_t at, const at::Tensor& values) {
         if (entry.parameter) {
-          return state_.optimizer.write(slice.bucket, field, slice.offset + at - slice.begin, values);
+          const int p = *entry.parameter;
+          return (field == Field::weight ? state_.masters.values(p)
+                                         : state_.optimizer_of(p).rule().slot(p, state_.slot_for(field)))
+              .write(at, values);
         }
         flattened(entry.tensor, entry.description.order).narrow(0, at, values.numel()).copy_(values);
       };
@@ -175,7 +177,8 @@ class Loader {
 
 }  // namespace
 
-std::string load_checkpoint(TrainingState& state, const fs::path& folder) {
+std::string load_checkpoint(TrainingState& state, const fs::path& folder,
+                            const std::function<void()>& before_writing) {
   std::optional<Loader> loader;
   std::exception_ptr unreadable;
   try {
@@ -183,7 +186,8 @@ std::string load_checkpoint(TrainingState& state, const fs::path& folder) {
   } catch (...) {
     unreadable = std::current_exception();
   }
-  const std::vector<std::string> seen = state.comm.exchange(loader ? loader->manifest().folder : "");
+  const std::vector<std::string> seen =
+      state.comm.team().all_gather(state.comm.call(), loader ? loader->manifest().folder : "");
   state.together([&] {
     if (const auto other = std::ranges::find_if(seen, [&](const auto& name) { return name != seen[0]; });
         other != seen.end()) {
@@ -195,11 +199,11 @@ std::string load_checkpoint(TrainingState& state, const fs::path& folder) {
     loader->verify();
   });
   try {
-    const at::NoGradGuard plain;
+    before_writing();
     loader.value().apply();
   } catch (...) {
     // The files changed or failed since they were verified. The state is now neither old nor new.
-    state.comm.job().team.watchdog().fail("failed in the middle of a load: " + Failure::current().message);
+    state.job.team.watchdog().fail("failed in the middle of a load: " + Failure::current().message);
     throw;
   }
   state.progress = loader.value().manifest().progress;

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/optim/field.h"
+#include "engine/checkpoint/field.h"
 
 namespace shardline {
 

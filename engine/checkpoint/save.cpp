@@ -75,7 +75,7 @@ void require_ours(const fs::path& manifest) {
 
 Receipt write_shard(const TrainingState& state, const std::vector<TrainingState::Entry>& entries,
                     const std::vector<std::int64_t>& steps, const fs::path& data) {
-  const Job& job = state.comm.job();
+  const Job& job = state.job;
   Receipt receipt;
   std::vector<OutgoingTensor> tensors;
   const auto add = [&](const TrainingState::Entry& entry, Piece piece, Producer produce) {
@@ -96,13 +96,16 @@ Receipt write_shard(const TrainingState& state, const std::vector<TrainingState:
       }
       continue;
     }
-    for (const OwnedSlice& slice : state.parameters[*entry.parameter].owned) {
-      const int moments = steps[*entry.parameter] > 0 ? state.optimizer.moments(slice.bucket) : 0;
-      for (int f = 0; f <= moments; ++f) {
-        const auto field = static_cast<Field>(f);
-        add(entry, {field, slice.begin, slice.begin + slice.count, job.team.rank()},
-            [&, field](std::int64_t at, std::int64_t count) {
-              return state.optimizer.read(slice.bucket, field, slice.offset + at, count);
+    const int p = *entry.parameter;
+    const UpdateRule& rule = state.optimizer_of(p).rule();
+    for (const Field field : {Field::weight, Field::first, Field::second}) {
+      if (field != Field::weight && (steps[p] == 0 || state.slot_for(field).empty())) continue;
+      const ShardedTensor values =
+          field == Field::weight ? state.masters.values(p) : rule.slot(p, state.slot_for(field));
+      for (const Run& run : values.runs) {
+        add(entry, {field, run.begin, run.begin + run.count, job.team.rank()},
+            [read = values.read, run](std::int64_t at, std::int64_t count) {
+              return read({run.begin + at, count});
             });
       }
     }
@@ -130,11 +133,11 @@ Manifest describe(const TrainingState& state, const std::vector<TrainingState::E
   Manifest m;
   m.stage = state.options.stage;
   m.precision = name_of(state.options.precision);
-  m.device = c10::DeviceTypeName(state.comm.job().device.type(), true);
-  m.optimizer = state.optimizer_name();
-  m.groups = state.user_optimizer.settings();
+  m.device = c10::DeviceTypeName(state.job.device.type(), true);
+  m.optimizer = state.optimizers.front().source().name();
+  m.groups = state.optimizers.front().source().settings();
   m.progress = state.progress;
-  const kernels::Control control = state.optimizer.control();
+  const kernels::Control control = state.control.get();
   m.loss_scale = control.loss_scale;
   m.good_steps = control.good_steps;
   for (const TrainingState::Entry& entry : entries) {
@@ -170,9 +173,9 @@ void switch_to(const Manifest& manifest, const fs::path& checkpoint) {
 
 void save_checkpoint(const TrainingState& state, const fs::path& folder, const std::string& extra,
                      const std::string& refusal) {
-  const bool leads = state.comm.job().team.rank() == 0;
+  const bool leads = state.job.team.rank() == 0;
   const std::string name =
-      state.comm.exchange(leads ? std::string(kDataFolderPrefix) + random_token() : "").front();
+      state.comm.team().broadcast(state.comm.call(), std::string(kDataFolderPrefix) + random_token());
   const fs::path data = folder / name;
   std::vector<TrainingState::Entry> entries;
   std::vector<std::int64_t> steps;
@@ -185,7 +188,9 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
     }
     if (folder.empty()) throw Error("the folder's name is empty.");
     entries = state.entries();
-    steps = state.optimizer.steps();
+    for (int p = 0; p < state.parameters.count(); ++p)
+      steps.push_back(state.optimizer_of(p).rule().layout(p).steps);
+    static_cast<void>(state.slot_for(Field::first));
     if (!leads) return;
     make_folders(folder);
     require_ours(folder / kManifestName);
@@ -202,7 +207,7 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
       }
       receipt = write_shard(state, entries, steps, data);
     });
-    const std::vector<Receipt> receipts = state.comm.exchange(receipt);
+    const std::vector<Receipt> receipts = state.comm.team().gather(state.comm.call(), receipt);
     state.together([&] {
       if (!leads) return;
       Manifest manifest = describe(state, entries, steps, receipts);
@@ -218,10 +223,10 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const s
 
 void export_model(const TrainingState& state, const fs::path& file) {
   // An aborted gather ends without an error, and its weights must not replace a good file.
-  state.comm.streams().drain();
-  state.comm.job().team.watchdog().check();
+  state.comm.drain();
+  state.job.team.watchdog().check();
   state.together([&] {
-    if (state.comm.job().team.rank() == 0) write_weights(weights_of(state.registry), file);
+    if (state.job.team.rank() == 0) write_weights(weights_of(state.registry), file);
   });
 }
 

@@ -24,7 +24,6 @@ at::Tensor bytes_tensor(const std::string& bytes) {
 std::vector<TrainingState::Entry> TrainingState::entries() const {
   std::vector<Entry> entries;
   std::unordered_map<const void*, std::size_t> indices;
-  const Settings settings = Settings::read(user_optimizer, parameters);
   const auto add = [&](const std::string& name, const at::Tensor& tensor,
                        std::optional<int> p) -> SavedTensor& {
     const auto [at, fresh] = indices.emplace(tensor.unsafeGetTensorImpl(), entries.size());
@@ -32,10 +31,10 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
     require_storable(name, tensor);
     SavedTensor& saved = entries.emplace_back(Entry{name, tensor, p, {}}).description;
     saved.shape = tensor.sizes().vec();
-    saved.order = p ? parameters[*p].order : memory_order(tensor);
+    saved.order = p ? parameters[*p].dim_order : memory_order(tensor);
     saved.dtype = tensor.scalar_type();
     saved.stored_dtype = p && saved.dtype != c10::kDouble ? c10::kFloat : saved.dtype;
-    saved.group = p ? settings.group_of[*p] : -1;
+    saved.group = p ? optimizer_of(*p).settings().group_of[*p] : -1;
     return saved;
   };
   for (const auto* list : {&registry.parameters, &registry.buffers}) {
@@ -50,14 +49,17 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
   return entries;
 }
 
-std::string TrainingState::optimizer_name() const {
-  const kernels::Hyper hyper = user_optimizer.groups().front().hyper;
-  if (!hyper.adam) return "SGD";
-  return hyper.decoupled ? "AdamW" : "Adam";
+std::string TrainingState::slot_for(Field field) const {
+  OptimizerSource& source = optimizers.front().source();
+  if (optimizers.size() > 1 || source.rule() != Rule::fused)
+    throw Error("a checkpoint holds one Adam, AdamW or SGD alone.");
+  const std::vector<std::string> slots = fused_slots(optimizers.front().settings().groups.front());
+  const auto index = static_cast<std::size_t>(field) - 1;
+  return index < slots.size() ? slots[index] : "";
 }
 
 std::vector<at::Tensor> TrainingState::random_states() const {
-  const c10::Device device = comm.job().device;
+  const c10::Device device = job.device;
   std::vector<at::Tensor> states;
   for (at::Generator generator :
        {generator_of(c10::kCPU), device.is_cpu() ? at::Generator() : generator_of(device)}) {
@@ -74,7 +76,7 @@ std::vector<at::Tensor> TrainingState::random_states() const {
 
 void TrainingState::set_random_states(const std::vector<at::Tensor>& states) const {
   for (int k = 0; k < 2; ++k) {
-    at::Generator generator = generator_of(k == 0 ? c10::kCPU : comm.job().device);
+    at::Generator generator = generator_of(k == 0 ? c10::kCPU : job.device);
     if (states[k].numel() == 0 || !generator.defined()) continue;
     const std::scoped_lock lock(generator.mutex());
     generator.set_state(states[k]);
@@ -83,7 +85,7 @@ void TrainingState::set_random_states(const std::vector<at::Tensor>& states) con
 }
 
 void TrainingState::together(const std::function<void()>& work) const {
-  comm.together([&] { as_checkpoint_error(text(" on rank {}", comm.job().team.rank()), work); });
+  comm.team().together(comm.call(), [&] { as_checkpoint_error(text(" on rank {}", job.team.rank()), work); });
 }
 
 }  // namespace shardline

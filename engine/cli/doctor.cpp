@@ -33,16 +33,15 @@ class Checkup {
       : job_(*world.job()),
         count_(std::max<std::int64_t>(1, bytes / 4 / (job_.team.size() * kernels::kPack)) * job_.team.size() *
                kernels::kPack),
-        comm_(world.job(), options, 4 * count_),
-        whole_(comm_.kernels().allocate(DType::f32, count_)),
+        device_(job_),
+        comm_(job_, job_.team, device_, options, 4 * count_),
+        entered_(comm_, "doctor"),
+        whole_(device_.kernels->allocate(DType::f32, count_)),
         pattern_(at::arange(count_).remainder(13).to(job_.device, c10::kFloat)),
-        done_(comm_.make_event()) {
-    comm_.enter("doctor");
-  }
+        done_(comm_.make_event()) {}
 
   std::string run() {
-    const Sum sum{comm_.kernels().allocate(DType::f32, count_ / job_.team.size()), false,
-                  comm_.kernels().allocate(DType::f64, comm_.kernels().partials())};
+    const Sum sum{device_.kernels->allocate(DType::f32, count_ / job_.team.size()), false};
     const at::Tensor shards = pattern_.view({job_.team.size(), -1});
     const at::Tensor ranks = at::arange(job_.team.size(), pattern_.options()).unsqueeze(1);
     check(
@@ -51,7 +50,7 @@ class Checkup {
     check("all_gather", [&] { comm_.all_gather(-1, whole_, *done_); }, whole_, (shards + ranks).flatten());
     check("broadcast", [&] { comm_.broadcast(whole_); }, whole_, pattern_);
     return text("{} of fp32 over {}, best of {}:\n", bytes_text(static_cast<double>(whole_.bytes())),
-                comm_.group().name(), kRounds) +
+                comm_.transport(), kRounds) +
            table_text(rows_);
   }
 
@@ -62,14 +61,14 @@ class Checkup {
     double best = HUGE_VAL;
     for (int round = 0; round < kRounds; ++round) {
       whole_.tensor().copy_(pattern_ + job_.team.rank());
-      comm_.streams().drain();
-      comm_.together([] {});
+      comm_.drain();
+      job_.team.barrier(comm_.call());
       const double start = seconds_now();
       collective();
       done_->synchronize();
-      comm_.streams().drain();
-      best = std::min(best, std::ranges::max(comm_.exchange(seconds_now() - start)));
-      comm_.together([&] {
+      comm_.drain();
+      best = std::min(best, std::ranges::max(job_.team.all_gather(comm_.call(), seconds_now() - start)));
+      job_.team.together(comm_.call(), [&] {
         if (!result.tensor().equal(expected)) {
           throw Error(text("{} gave rank {} wrong values.", name, job_.team.rank()));
         }
@@ -82,7 +81,9 @@ class Checkup {
 
   Job& job_;
   std::int64_t count_;
+  DeviceContext device_;
   Communicator comm_;
+  Communicator::Entered entered_;
   View whole_;
   at::Tensor pattern_;
   std::unique_ptr<Event> done_;

@@ -44,7 +44,7 @@ class GlooGroup final : public Group {
              [&](int peer) { return received.shard(peer, team_.size()); });
     const Pieces pieces{team_.size(), team_.rank(), whole.shard(team_.rank(), team_.size()), received,
                         sum.shard.count};
-    *sum.partials.get<double>() = kernels::cpu::accumulate(accumulate_args(sum.shard, sum.add, pieces));
+    kernels::cpu::accumulate(accumulate_args(sum, pieces));
   }
 
   void all_gather(const View& whole) override {
@@ -55,6 +55,36 @@ class GlooGroup final : public Group {
   void broadcast(const View& bytes) override {
     exchange([&](int /*peer*/) { return team_.rank() == 0 ? bytes : View(); },
              [&](int peer) { return peer == 0 ? bytes : View(); });
+  }
+
+  void all_reduce(const View& values, std::int64_t maxima) override {
+    all_reduce_by_gather(*this, team_, values, maxima);
+  }
+
+  void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
+    team_.watchdog().check();
+    guarded([&] {
+      std::unique_lock lock(mutex_);
+      for (const auto& [peer, bytes] : receives) {
+        std::vector tensors{bytes.as(DType::byte).tensor()};
+        under_way_.push_back(gloo_->recv(tensors, peer, 0));
+      }
+      for (const auto& [peer, bytes] : sends) {
+        std::vector tensors{bytes.as(DType::byte).tensor()};
+        under_way_.push_back(gloo_->send(tensors, peer, 0));
+      }
+      lock.unlock();
+      for (const auto& work : under_way_) {
+        // The watchdog decides what is too long, and aborts the wait.
+        TORCH_CHECK(work->wait(std::chrono::hours(24 * 365)), "the transfer was aborted");
+      }
+      lock.lock();
+      under_way_.clear();
+    });
+  }
+
+  void reserve(std::int64_t bytes) override {
+    if (received_.count < bytes) received_ = View::allocate(c10::kCPU, DType::byte, bytes);
   }
 
   [[nodiscard]] std::string_view name() const override { return "Gloo"; }
@@ -72,35 +102,16 @@ class GlooGroup final : public Group {
   }
 
   void exchange(c10::function_ref<View(int)> outgoing, c10::function_ref<View(int)> incoming) {
-    team_.watchdog().check();
-    guarded([&] {
-      std::unique_lock lock(mutex_);
-      // Each rank starts with its own neighbour, so that no rank is everyone's first.
-      for (int n = 1; n < team_.size(); ++n) {
-        const int peer = (team_.rank() + team_.size() - n) % team_.size();
-        if (auto tensors = as_bytes(incoming(peer)); !tensors.empty()) {
-          under_way_.push_back(gloo_->recv(tensors, peer, 0));
-        }
-      }
-      for (int n = 1; n < team_.size(); ++n) {
-        const int peer = (team_.rank() + n) % team_.size();
-        if (auto tensors = as_bytes(outgoing(peer)); !tensors.empty()) {
-          under_way_.push_back(gloo_->send(tensors, peer, 0));
-        }
-      }
-      lock.unlock();
-      for (const auto& work : under_way_) {
-        // The watchdog decides what is too long, and aborts the wait.
-        TORCH_CHECK(work->wait(std::chrono::hours(24 * 365)), "the transfer was aborted");
-      }
-      lock.lock();
-      under_way_.clear();
-    });
-  }
-
-  static std::vector<at::Tensor> as_bytes(const View& view) {
-    if (view.count == 0) return {};
-    return {view.as(DType::byte).tensor()};
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    // Each rank starts with its own neighbour, so that no rank is everyone's first.
+    for (int n = 1; n < team_.size(); ++n) {
+      const int to = (team_.rank() + n) % team_.size();
+      const int from = (team_.rank() + team_.size() - n) % team_.size();
+      if (View bytes = outgoing(to); bytes.count > 0) sends.push_back({to, std::move(bytes)});
+      if (View bytes = incoming(from); bytes.count > 0) receives.push_back({from, std::move(bytes)});
+    }
+    all_to_all(sends, receives);
   }
 
   Team team_;

@@ -1,4 +1,4 @@
-// The three collectives that the engine needs, on whichever transport suits the job.
+// The collectives that the engine needs, on whichever transport suits the job.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -7,6 +7,12 @@
 #include "engine/host/team.h"
 
 namespace shardline {
+
+/// Bytes for another rank, or room for bytes from it.
+struct Transfer {
+  int peer;
+  View bytes;
+};
 
 /// Each call runs on the comm lane, and all ranks make the same calls in the same order.
 class Group {
@@ -19,6 +25,14 @@ class Group {
   virtual void all_gather(const View& whole) = 0;
   /// Overwrites `bytes` with rank 0's.
   virtual void broadcast(const View& bytes) = 0;
+  /// Replaces the doubles of `values` by their sums over the ranks, and the last `maxima` of them by
+  /// their maxima. All ranks get the same bits.
+  virtual void all_reduce(const View& values, std::int64_t maxima) = 0;
+  /// Each pair of ranks lists the same sizes in the same order. None is empty, or for this rank.
+  virtual void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) = 0;
+
+  /// Makes room for reducing a `whole` of `bytes`. Called while the lanes are idle.
+  virtual void reserve(std::int64_t /*bytes*/) {}
 
   [[nodiscard]] virtual std::string_view name() const = 0;
   [[nodiscard]] virtual std::int64_t scratch_bytes() const = 0;
@@ -34,7 +48,7 @@ struct Network {
 
 struct GroupOptions {
   Network network;
-  std::int64_t largest_bytes;  ///< Of any `whole` that is reduced.
+  std::int64_t largest_bytes;  ///< Of any `whole` that is reduced, when the group is made.
   double timeout;
   bool reduce_in_fp32 = false;
 
@@ -50,6 +64,9 @@ std::unique_ptr<Group> host_group(const Team& team, const GroupOptions& options)
 std::unique_ptr<Group> gloo_group(const Team& team, const GroupOptions& options);
 /// Null on all ranks unless all can map the memory.
 std::unique_ptr<Group> shared_memory_group(const Team& team, const GroupOptions& options);
+
+/// Group::all_reduce() for host memory, through the group's all_gather().
+void all_reduce_by_gather(Group& group, const Team& team, const View& values, std::int64_t maxima);
 
 /// Carries device memory through a host group, for ranks that share a GPU, which NCCL refuses.
 /// The host waits for every collective.

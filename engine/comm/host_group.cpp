@@ -9,11 +9,13 @@ namespace {
 class LoneGroup final : public Group {
  public:
   void reduce_scatter(const View& whole, const Sum& sum) override {
-    *sum.partials.get<double>() =
-        kernels::cpu::accumulate(accumulate_args(sum.shard, sum.add, {.count = 1, .own = whole}));
+    kernels::cpu::accumulate(accumulate_args(sum, {.count = 1, .own = whole}));
   }
   void all_gather(const View& /*whole*/) override {}
   void broadcast(const View& /*bytes*/) override {}
+  void all_reduce(const View& /*values*/, std::int64_t /*maxima*/) override {}
+  void all_to_all(const std::vector<Transfer>& /*sends*/,
+                  const std::vector<Transfer>& /*receives*/) override {}
   [[nodiscard]] std::string_view name() const override { return "none"; }
   [[nodiscard]] std::int64_t scratch_bytes() const override { return 0; }
 };
@@ -28,10 +30,9 @@ class StagedGroup final : public Group {
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
     const at::Tensor shard = sum.shard.tensor().cpu();
-    host_->reduce_scatter(View::of(whole.tensor().cpu()),
-                          {View::of(shard), sum.add, View::allocate(c10::kCPU, DType::f64, 1)});
+    host_->reduce_scatter(View::of(whole.tensor().cpu()), {View::of(shard), sum.add});
     sum.shard.tensor().copy_(shard);
-    kernels_.accumulate({sum.shard, true, sum.partials}, {});
+    kernels_.accumulate({sum.shard, true, sum.tiles, sum.norms}, {});
   }
 
   void all_gather(const View& whole) override {
@@ -47,6 +48,24 @@ class StagedGroup final : public Group {
     bytes.tensor().copy_(copy);
   }
 
+  void all_reduce(const View& values, std::int64_t maxima) override {
+    const at::Tensor copy = values.tensor().cpu();
+    host_->all_reduce(View::of(copy), maxima);
+    values.tensor().copy_(copy);
+  }
+
+  void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
+    std::vector<Transfer> outgoing;
+    std::vector<Transfer> incoming;
+    for (const auto& [peer, bytes] : sends) outgoing.push_back({peer, View::of(bytes.tensor().cpu())});
+    for (const auto& [peer, bytes] : receives)
+      incoming.push_back({peer, View::allocate(c10::kCPU, bytes.dtype, bytes.count)});
+    host_->all_to_all(outgoing, incoming);
+    for (std::size_t i = 0; i < receives.size(); ++i)
+      receives[i].bytes.tensor().copy_(incoming[i].bytes.tensor());
+  }
+
+  void reserve(std::int64_t bytes) override { host_->reserve(bytes); }
   [[nodiscard]] std::string_view name() const override { return name_; }
   [[nodiscard]] std::int64_t scratch_bytes() const override { return 0; }  // none on the device
 
@@ -72,6 +91,20 @@ std::unique_ptr<Group> host_group(const Team& team, const GroupOptions& options)
     if (auto group = shared_memory_group(team, options)) return group;
   }
   return gloo_group(team, options);
+}
+
+void all_reduce_by_gather(Group& group, const Team& team, const View& values, std::int64_t maxima) {
+  const View all = View::allocate(c10::kCPU, DType::f64, values.count * team.size());
+  std::copy_n(values.get<double>(), values.count, all.shard(team.rank(), team.size()).get<double>());
+  group.all_gather(all);
+  for (std::int64_t i = 0; i < values.count; ++i) {
+    double result = all.get<double>()[i];
+    for (int rank = 1; rank < team.size(); ++rank) {
+      const double value = all.get<double>()[rank * values.count + i];
+      result = i < values.count - maxima ? result + value : std::max(result, value);
+    }
+    values.get<double>()[i] = result;
+  }
 }
 
 std::unique_ptr<Group> staged_group(const Team& team, Kernels& kernels, const GroupOptions& options) {

@@ -110,6 +110,33 @@ class NcclGroup final : public Group {
     });
   }
 
+  void all_reduce(const View& values, std::int64_t maxima) override {
+    const std::int64_t sums = values.count - maxima;
+    double* data = values.get<double>();
+    launch([&](cudaStream_t stream) {
+      ncclGroupStart();
+      ncclAllReduce(data, data, sums, ncclFloat64, ncclSum, comm_, stream);
+      ncclAllReduce(data + sums, data + sums, maxima, ncclFloat64, ncclMax, comm_, stream);
+      return ncclGroupEnd();
+    });
+  }
+
+  void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
+    if (sends.empty() && receives.empty()) return;
+    launch([&](cudaStream_t stream) {
+      ncclGroupStart();
+      for (const auto& [peer, bytes] : sends)
+        ncclSend(bytes.data, bytes.bytes(), ncclUint8, peer, comm_, stream);
+      for (const auto& [peer, bytes] : receives)
+        ncclRecv(bytes.data, bytes.bytes(), ncclUint8, peer, comm_, stream);
+      return ncclGroupEnd();
+    });
+  }
+
+  void reserve(std::int64_t bytes) override {
+    if (received_.defined() && received_.count < bytes) received_ = kernels_.allocate(DType::byte, bytes);
+  }
+
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
   [[nodiscard]] std::int64_t scratch_bytes() const override { return received_.held_bytes(); }
 

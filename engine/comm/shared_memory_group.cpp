@@ -7,7 +7,9 @@
 #include <sys/syscall.h>
 
 #include <climits>
+#include <deque>
 #include <filesystem>
+#include <span>
 
 #include "engine/comm/group.h"
 #include "engine/util/descriptor.h"
@@ -32,6 +34,27 @@ struct Layout {
   [[nodiscard]] std::int64_t bytes() const { return ranks * (kLine + 2 * outbox()); }
 };
 
+/// The transfers between two ranks, as one stream of bytes.
+class ByteStream {
+ public:
+  void add(const View& view) { rest_.emplace_back(view.data, view.bytes()); }
+  [[nodiscard]] bool empty() const { return rest_.empty(); }
+
+  /// Calls `copy` with each run of the next `bytes` bytes, and its offset among them.
+  void advance(std::size_t bytes, c10::function_ref<void(std::span<std::byte>, std::size_t)> copy) {
+    for (std::size_t done = 0; done < bytes && !empty();) {
+      const std::size_t count = std::min(bytes - done, rest_.front().size());
+      copy(rest_.front().first(count), done);
+      done += count;
+      rest_.front() = rest_.front().subspan(count);
+      if (rest_.front().empty()) rest_.pop_front();
+    }
+  }
+
+ private:
+  std::deque<std::span<std::byte>> rest_;
+};
+
 class SharedMemoryGroup final : public Group {
  public:
   SharedMemoryGroup(const Team& team, Layout layout, std::shared_ptr<std::byte> memory)
@@ -39,7 +62,6 @@ class SharedMemoryGroup final : public Group {
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
     const std::int64_t size = kernels::size_of(whole.dtype);
-    double squares = 0;
     for (std::int64_t at = 0; at < sum.shard.count; at += layout_.piece / size) {
       const std::int64_t count = std::min(layout_.piece / size, sum.shard.count - at);
       const auto piece = [&](int rank) { return whole.data + (rank * sum.shard.count + at) * size; };
@@ -48,11 +70,18 @@ class SharedMemoryGroup final : public Group {
       });
       const std::byte* inbox = outbox(0) + team_.rank() * layout_.piece;
       meet();
-      squares +=
-          kernels::cpu::accumulate({whole.dtype, sum.shard.part(at, count).data, count, sum.add, team_.size(),
-                                    team_.rank(), piece(team_.rank()), inbox, layout_.outbox() / size});
+      kernels::AccumulateArgs args = accumulate_args(sum, {});
+      args.dtype = whole.dtype;
+      args.shard = sum.shard.part(at, count).data;
+      args.first = at;
+      args.count = count;
+      args.pieces = team_.size();
+      args.own_index = team_.rank();
+      args.own = piece(team_.rank());
+      args.others = inbox;
+      args.stride = layout_.outbox() / size;
+      kernels::cpu::accumulate(args);
     }
-    *sum.partials.get<double>() = squares;
   }
 
   void all_gather(const View& whole) override {
@@ -76,6 +105,37 @@ class SharedMemoryGroup final : public Group {
       if (team_.rank() == 0) std::memcpy(box, bytes.data + at, count);
       meet();
       if (team_.rank() != 0) std::memcpy(bytes.data + at, box, count);
+    }
+  }
+
+  void all_reduce(const View& values, std::int64_t maxima) override {
+    all_reduce_by_gather(*this, team_, values, maxima);
+  }
+
+  void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
+    std::vector<ByteStream> outgoing(team_.size());
+    std::vector<ByteStream> incoming(team_.size());
+    for (const auto& [peer, bytes] : sends) outgoing[peer].add(bytes);
+    for (const auto& [peer, bytes] : receives) incoming[peer].add(bytes);
+    for (bool more = true; more;) {
+      const auto piece = [&, first = outbox(0)](int from, int to) {
+        return first + from * layout_.outbox() + to * layout_.piece;
+      };
+      for_peers([&](int peer) {
+        outgoing[peer].advance(layout_.piece, [&](std::span<std::byte> run, std::size_t at) {
+          std::memcpy(piece(team_.rank(), peer) + at, run.data(), run.size());
+        });
+      });
+      // A rank's piece for itself says whether it needs another round.
+      more = !std::ranges::all_of(outgoing, &ByteStream::empty);
+      *piece(team_.rank(), team_.rank()) = static_cast<std::byte>(more);
+      meet();
+      for_peers([&](int peer) {
+        incoming[peer].advance(layout_.piece, [&](std::span<std::byte> run, std::size_t at) {
+          std::memcpy(run.data(), piece(peer, team_.rank()) + at, run.size());
+        });
+        more = more || *piece(peer, peer) != std::byte{0};
+      });
     }
   }
 

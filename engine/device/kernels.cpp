@@ -29,48 +29,72 @@ void Kernels::pack(const View& to, const View& from, bool add) {
 
 void Kernels::zero(const View& view) { pack(view, {}, false); }
 
-kernels::AccumulateArgs accumulate_args(const View& shard, bool add, const Pieces& pieces) {
-  return {.dtype = pieces.count > 0 ? pieces.own.dtype : shard.dtype,
-          .shard = shard.data,
-          .count = shard.count,
-          .add = add,
+kernels::AccumulateArgs accumulate_args(const Sum& sum, const Pieces& pieces) {
+  return {.dtype = pieces.count > 0 ? pieces.own.dtype : sum.shard.dtype,
+          .shard = sum.shard.data,
+          .count = sum.shard.count,
+          .add = sum.add,
           .pieces = pieces.count,
           .own_index = pieces.own_index,
           .own = pieces.own.data,
           .others = pieces.others.data,
-          .stride = pieces.stride};
+          .stride = pieces.stride,
+          .scale = pieces.scale,
+          .tiles = sum.tiles.get<kernels::Interval>(),
+          .tile_count = sum.tiles.bytes() / std::int64_t{sizeof(kernels::Interval)},
+          .norms = sum.norms.get<kernels::Norms>()};
 }
 
 void Kernels::accumulate(const Sum& sum, const Pieces& pieces) {
-  require("accumulate", {&sum.shard, &sum.partials, &pieces.own, &pieces.others});
-  run_accumulate(accumulate_args(sum.shard, sum.add, pieces), sum.partials.get<double>());
+  require("accumulate", {&sum.shard, &sum.tiles, &sum.norms, &pieces.own, &pieces.others});
+  run_accumulate(accumulate_args(sum, pieces));
 }
 
-void Kernels::total(const View& partials, const View& scratch, const View& result) {
-  require("norm", {&partials, &scratch, &result});
-  run_total(partials, scratch, result.get<double>());
+void Kernels::fold(const View& tile_norms, const View& tiles_of, const View& norms) {
+  require("norm", {&tile_norms, &tiles_of, &norms});
+  run_fold({tile_norms.get<kernels::Norms>(), tiles_of.get<kernels::Interval>(), norms.count / 3,
+            norms.get<double>()});
 }
 
 void Kernels::decide(const DecideOperands& o) {
-  require("decide", {&o.control, &o.squares, &o.groups, &o.group_of, &o.steps, &o.coefficients});
+  require("decide", {&o.control, &o.squares, &o.factors, &o.loss_scale});
   run_decide({.control = o.control.get<kernels::Control>(),
+              .parameters = o.squares.count,
               .squares = o.squares.get<double>(),
-              .ranks = static_cast<int>(o.squares.count / kernels::kPack),
+              .factors = o.factors.get<double>(),
+              .loss_scale = o.loss_scale.get<double>(),
               .divisor = o.divisor,
               .max_norm = o.max_norm,
-              .dynamic_scale = o.dynamic_scale,
-              .parameters = o.steps.bytes() / std::int64_t{sizeof(std::int64_t)},
-              .groups = o.groups.get<kernels::Hyper>(),
-              .group_of = o.group_of.get<std::int32_t>(),
-              .steps = o.steps.get<std::int64_t>(),
-              .coefficients = o.coefficients.get<kernels::Coefficients<double>>()});
+              .dynamic_scale = o.dynamic_scale});
+}
+
+void Kernels::coefficients(const CoefficientOperands& o) {
+  require("coefficients", {&o.control, &o.factors, &o.groups, &o.group_of, &o.steps, &o.coefficients});
+  run_coefficients({.control = o.control.get<kernels::Control>(),
+                    .parameters = o.factors.count,
+                    .factors = o.factors.get<double>(),
+                    .groups = o.groups.get<kernels::Hyper>(),
+                    .group_of = o.group_of.get<std::int32_t>(),
+                    .steps = o.steps.get<std::int64_t>(),
+                    .coefficients = o.coefficients.get<kernels::Coefficients<double>>()});
+}
+
+void Kernels::join_master(const View& weights, const View& residual, const View& master) {
+  require("master weights", {&weights, &residual, &master});
+  run_convert_master({weights.dtype, weights.data, residual.data, master.get<float>(), master.count, true});
+}
+
+void Kernels::split_master(const View& master, const View& weights, const View& residual) {
+  require("master weights", {&weights, &residual, &master});
+  run_convert_master({weights.dtype, weights.data, residual.data, master.get<float>(), master.count, false});
 }
 
 void Kernels::update(const UpdateOperands& o) {
-  require("update", {&o.weights, &o.extra, &o.gradients, &o.first, &o.second, &o.segments, &o.coefficients});
+  require("update",
+          {&o.weights, &o.residual, &o.gradients, &o.first, &o.second, &o.segments, &o.coefficients});
   run_update({.dtype = o.weights.dtype,
               .weights = o.weights.data,
-              .extra = o.extra.data,
+              .residual = o.residual.data,
               .gradients = o.gradients.data,
               .first = o.first.data,
               .second = o.second.data,

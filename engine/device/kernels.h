@@ -6,9 +6,11 @@ namespace shardline {
 
 /// Where a reduce-scatter leaves this rank's sum.
 struct Sum {
-  View shard;     ///< Wide.
-  bool add;       ///< Keep what the shard holds.
-  View partials;  ///< Receives the shard's squared norm, as `Kernels::partials()` doubles.
+  View shard;  ///< Wide.
+  bool add;    ///< Keep what the shard holds.
+  /// The bytes of the shard's tiles, and of the Norms that each receives. Undefined for no norms.
+  View tiles{};
+  View norms{};
 };
 
 /// The pieces that a rank has received. `others` holds `count` of them; its own is `own` instead.
@@ -18,16 +20,21 @@ struct Pieces {
   View own{};
   View others{};
   std::int64_t stride = 0;
+  double scale = 1;  ///< Multiplies each piece.
 };
 
 struct DecideOperands {
-  View control, squares, groups, group_of, steps, coefficients;
+  View control, squares, factors, loss_scale;
   double divisor, max_norm;
   bool dynamic_scale;
 };
 
+struct CoefficientOperands {
+  View control, factors, groups, group_of, steps, coefficients;
+};
+
 struct UpdateOperands {
-  View weights, extra, gradients, first, second, segments, coefficients;
+  View weights, residual, gradients, first, second, segments, coefficients;
 };
 
 /// The engine's kernels on one device. Each call checks that its operands are on that device, and
@@ -45,25 +52,45 @@ class Kernels {
   void pack(const View& to, const View& from, bool add);
   void zero(const View& view);
   void accumulate(const Sum& sum, const Pieces& pieces);
-  /// Adds up `partials` into the first element of `result`. `scratch` holds `partials()` doubles.
-  void total(const View& partials, const View& scratch, const View& result);
+  /// See kernels::FoldArgs.
+  void fold(const View& tile_norms, const View& tiles_of, const View& norms);
   void decide(const DecideOperands& operands);
+  void coefficients(const CoefficientOperands& operands);
+  /// Between 16-bit weights with their residuals, and fp32 master weights.
+  void join_master(const View& weights, const View& residual, const View& master);
+  void split_master(const View& master, const View& weights, const View& residual);
   void update(const UpdateOperands& operands);
   /// `to` (out by in) receives `grad_output` transposed times `input`. Both are contiguous matrices.
   void weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input, bool add);
 
-  [[nodiscard]] virtual std::int64_t partials() const { return 1; }
   /// Memory for buckets and shards.
   [[nodiscard]] virtual View allocate(DType dtype, std::int64_t count) const;
   [[nodiscard]] View zeros(DType dtype, std::int64_t count);
   /// Host memory that the device copies to and from without holding up the host.
   [[nodiscard]] virtual View allocate_pinned(std::int64_t bytes) const;
+  /// Copies `values` into `to` without holding up the host.
+  template <class T>
+  void upload(const View& to, const std::vector<T>& values) const {
+    const View host = allocate_pinned(to.bytes());
+    std::ranges::copy(values, host.get<T>());
+    // The pinned allocator keeps the memory until the copy has run.
+    to.as(DType::byte).tensor().copy_(host.tensor(), true);
+  }
+  /// The bytes of `values`, in new memory on the device.
+  template <class T>
+  [[nodiscard]] View uploaded(const std::vector<T>& values) const {
+    const View view = allocate(DType::byte, static_cast<std::int64_t>(values.size() * sizeof(T)));
+    upload(view, values);
+    return view;
+  }
 
  protected:
   virtual void run_pack(const kernels::PackArgs& args) = 0;
-  virtual void run_accumulate(const kernels::AccumulateArgs& args, double* partials) = 0;
-  virtual void run_total(const View& partials, const View& scratch, double* result) = 0;
+  virtual void run_accumulate(const kernels::AccumulateArgs& args) = 0;
+  virtual void run_fold(const kernels::FoldArgs& args) = 0;
   virtual void run_decide(const kernels::DecideArgs& args) = 0;
+  virtual void run_coefficients(const kernels::CoefficientArgs& args) = 0;
+  virtual void run_convert_master(const kernels::MasterArgs& args) = 0;
   virtual void run_update(const kernels::UpdateArgs& args) = 0;
   virtual void run_weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
                                    bool add) = 0;
@@ -73,7 +100,7 @@ class Kernels {
   int rank_;
 };
 
-kernels::AccumulateArgs accumulate_args(const View& shard, bool add, const Pieces& pieces);
+kernels::AccumulateArgs accumulate_args(const Sum& sum, const Pieces& pieces);
 
 /// "PlacementError on rank 1 (cuda:1): " followed by `message`.
 std::string placement_text(int rank, c10::Device device, std::string_view message);

@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include "shardline/errors.h"
+
 namespace shardline {
 namespace {
 
@@ -15,41 +17,80 @@ struct Watched {
 
 void delete_watched(void* watched) { delete static_cast<Watched*>(watched); }
 
-Watcher* watcher_of(const at::Tensor& tensor) {
-  if (!tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python)) return nullptr;
-  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  const auto* watched = data.cast_context<Watched>(&delete_watched);
-  return watched != nullptr ? watched->watcher.get() : nullptr;
-}
-
 /// TensorImpl lets only its subclasses change its keys.
 struct KeyAccess : c10::TensorImpl {
   static c10::DispatchKeySet& keys(c10::TensorImpl& tensor) { return tensor.*&KeyAccess::key_set_; }
 };
 
-void hook(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  // The operators that this one is made of have the same operands, so they need no second look.
-  const c10::impl::ExcludeDispatchKeyGuard once(kKey);
+std::atomic<void (*)()> error_translator = nullptr;
+
+/// Whether the operator looks only at its operands' shapes, dtypes and devices.
+bool needs_no_values(const c10::OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::detach_" ||
+         name == "aten::requires_grad_" || name == "aten::is_same_size" ||
+         name == "aten::_has_compatible_shallow_copy_type";
+}
+
+/// Whether the operator may return a view of its first operand. If it copies instead, as reshape()
+/// may, the operators that it is made of show that.
+bool is_view(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  const c10::AliasInfo* alias = op.schema().arguments().front().alias_info();
+  if (alias == nullptr || alias->isWrite()) return false;
+  // These are how cpu(), numpy() and tolist() begin. They go on to read the memory directly.
+  return op.operator_name().name != "aten::resolve_conj" &&
+         std::ranges::none_of(arguments, &c10::IValue::isDevice);
+}
+
+void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  bool proceed = true;
-  for (const c10::IValue& argument : arguments) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (Watcher* watcher = watcher_of(tensor)) proceed = watcher->before_use(op) && proceed;
-    });
-  }
-  if (!proceed) {  // an in-place operator returns its first argument, or nothing
-    torch::jit::drop(*stack, arguments.size() - op.schema().returns().size());
-    return;
-  }
   const auto run = [&] {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
   };
+  Watcher* without_values = nullptr;
+  std::vector<std::pair<Watcher*, bool>> uses;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      Watcher* watcher = watcher_of(tensor);
+      if (watcher == nullptr) return;
+      if (!watcher->has_values()) without_values = watcher;
+      const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
+      uses.emplace_back(watcher, alias != nullptr && alias->isWrite());
+    });
+  }
+  if (!uses.empty() && needs_no_values(op)) {
+    uses.clear();
+  } else if (without_values != nullptr) {
+    if (is_view(op, arguments)) return run();
+    if (without_values->answer(op, *stack)) return;
+  }
+  // The operators that this one is made of have the same operands, so they need no second look.
+  const c10::impl::ExcludeDispatchKeyGuard once(kKey);
+  for (const auto& [watcher, writes] : uses) watcher->before_use(op, writes);
   if (const CallContext* context = CallContext::current(); context && context->inspector) {
     context->inspector->inspect(op, arguments, run);
   } else {
     run();
   }
 }
+
+void hook(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  try {
+    watch_operator(op, keys, stack);
+  } catch (const Error&) {
+    if (const auto rethrow = error_translator.load()) rethrow();
+    throw;
+  }
+}
+
+/// StorageImpl::throw_on_immutable_data_ptr_ is private, and torch 2.11 has no call that clears it.
+/// An explicit instantiation may name a private member.
+bool& refuses_pointers(c10::StorageImpl& storage);
+template <bool c10::StorageImpl::* Member>
+struct RefusalAccess {
+  friend bool& refuses_pointers(c10::StorageImpl& storage) { return storage.*Member; }
+};
+template struct RefusalAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 std::shared_ptr<CallContext> nested_context(Inspector* inspector, std::optional<BackwardCall> backward) {
   const CallContext* outer = CallContext::current();
@@ -65,12 +106,30 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&hook>());
 }
 
-c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher) {
-  c10::DataPtr data(view.data, new Watched{view.storage, std::move(watcher)}, &delete_watched, view.device());
-  // Resizable like any tensor's storage, which deepcopy and set_ rely on.
-  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(view.bytes()), std::move(data),
-          view.storage.allocator(), true};
+Watcher* watcher_of(const at::Tensor& tensor) {
+  if (!tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python)) return nullptr;
+  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  const auto* watched = data.cast_context<Watched>(&delete_watched);
+  return watched != nullptr ? watched->watcher.get() : nullptr;
 }
+
+c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher, c10::Device device) {
+  return {view.data, new Watched{view.storage, std::move(watcher)}, &delete_watched,
+          view.defined() ? view.device() : device};
+}
+
+c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher) {
+  // Resizable like any tensor's storage, which deepcopy and set_ rely on.
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(view.bytes()),
+          watched_memory(view, std::move(watcher)), view.storage.allocator(), true};
+}
+
+void refuse_pointers(c10::StorageImpl& storage, const char* message) {
+  if (message != nullptr) return storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  refuses_pointers(storage) = false;
+}
+
+void set_error_translator(void (*rethrow)()) { error_translator = rethrow; }
 
 void set_watched(const at::Tensor& tensor, bool watched) {
   c10::DispatchKeySet& keys = KeyAccess::keys(*tensor.unsafeGetTensorImpl());

@@ -14,9 +14,24 @@ namespace shardline {
 class Watcher {
  public:
   virtual ~Watcher() = default;
-  /// May throw. Returns false to skip the kernel of an in-place operator.
-  virtual bool before_use(const c10::OperatorHandle& op) = 0;
+  /// False while the memory does not hold the tensor's values. Operators that need none, such as
+  /// views, then run without before_use().
+  [[nodiscard]] virtual bool has_values() const { return true; }
+  /// For a watcher without values: may compute the operator in place of its kernel.
+  virtual bool answer(const c10::OperatorHandle& /*op*/, torch::jit::Stack& /*stack*/) { return false; }
+  /// May throw.
+  virtual void before_use(const c10::OperatorHandle& op, bool writes) = 0;
 };
+
+/// Null if the tensor's memory has none.
+Watcher* watcher_of(const at::Tensor& tensor);
+
+/// A pointer to `view` that keeps it and `watcher` alive. `device` is for a view that is undefined.
+c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher,
+                            c10::Device device = c10::kCPU);
+
+/// Makes every request for a pointer into `storage` throw `message`, or none if that is null.
+void refuse_pointers(c10::StorageImpl& storage, const char* message);
 
 /// A storage of its own on the memory of `view`, so that saving one parameter does not save its
 /// whole bucket.
@@ -24,6 +39,10 @@ c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher)
 
 /// Whether operators on `tensor` reach the hook from any thread.
 void set_watched(const at::Tensor& tensor, bool watched);
+
+/// Torch's Python bindings would turn our errors into plain RuntimeErrors. So the hook calls
+/// `rethrow` while it handles one, which may throw it again as a Python exception.
+void set_error_translator(void (*rethrow)());
 
 /// Sees the operators of an Intercept.
 class Inspector {

@@ -2,10 +2,15 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include <ranges>
+
 #include "engine/util/text.h"
+#include "shardline/errors.h"
 
 namespace shardline {
 namespace {
+
+constexpr std::size_t kMostWideLeaves = 4096;
 
 constexpr std::string_view kFix =
     "Look for a cached device, or a closure or method bound to another copy of the model. "
@@ -75,15 +80,51 @@ void Audit::inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
                          destination->str(), kFix));
     }
   }
-  if (!on_cpu.tensor.defined() || !any_own) return run();
+  const bool mixes_widths = !traced && note_dtypes(arguments);
   try {
     run();
   } catch (const c10::Error& error) {
-    if (C10_UNLIKELY(dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr &&
-                     complains_of_devices(error.msg()) && !error.msg().starts_with("CUDA error"))) {
-      refuse(op, on_cpu);
-    }
+    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+        error.msg().starts_with("CUDA error"))
+      throw;
+    if (on_cpu.tensor.defined() && any_own && complains_of_devices(error.msg())) refuse(op, on_cpu);
+    if (mixes_widths && error.msg().find("type") != std::string::npos) name_wide_tensors(error);
     throw;
+  }
+}
+
+bool Audit::note_dtypes(c10::ArrayRef<c10::IValue> arguments) {
+  if (precision_ == Precision::fp32) return false;
+  bool narrow = false;
+  bool wide = false;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      if (!tensor.is_floating_point()) return;
+      (tensor.element_size() == 2 ? narrow : wide) = true;
+      if (tensor.element_size() == 2 || tensor.grad_fn() || !tensor.has_storage()) return;
+      const std::scoped_lock lock(mutex_);
+      // An evaluation of any length must not pile them up.
+      if (wide_leaves_.size() >= kMostWideLeaves) wide_leaves_.pop_front();
+      wide_leaves_.push_back(tensor.storage().getWeakStorageImpl());
+    });
+  }
+  return narrow && wide;
+}
+
+void Audit::name_wide_tensors(const c10::Error& error) {
+  const std::vector<PlacementGuard::Known> known = guard_.known();
+  const std::scoped_lock lock(mutex_);
+  // The one that was used last is the likeliest to have widened the operand.
+  for (const auto& storage : std::views::reverse(wide_leaves_)) {
+    for (const auto& [held, ignored] : known) {
+      const at::Tensor& tensor = held.tensor;
+      if (!tensor.has_storage() || tensor.storage().unsafeGetStorageImpl() != storage._unsafe_get_target())
+        continue;
+      throw Error(text(
+          "Error on rank {}: {}\nThe model computes in {}, but model.{} keeps its dtype, {}, and widens "
+          "what it is combined with.\nCast it where it is used, as with .to(x.dtype), or before wrapping.",
+          guard_.rank(), error.msg(), name_of(precision_), held.name, c10::toString(tensor.scalar_type())));
+    }
   }
 }
 

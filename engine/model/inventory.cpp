@@ -39,7 +39,7 @@ void require_shardable(const Item& item) {
 void require_no_aliases(const Inventory& inventory) {
   std::map<const std::byte*, std::pair<const Item*, bool>> starts;
   std::optional<std::pair<const Item*, const Item*>> clash;
-  for (const auto* items : {&inventory.sharded, &inventory.outsiders, &inventory.buffers}) {
+  for (const auto* items : {&inventory.sharded, &inventory.unmanaged, &inventory.buffers}) {
     for (const Item& item : *items) {
       const at::Tensor& t = item.tensor;
       if (t.numel() == 0 || t.layout() != c10::kStrided || t.key_set().has(c10::DispatchKey::Python) ||
@@ -65,7 +65,7 @@ void require_no_aliases(const Inventory& inventory) {
   }
 }
 
-std::string describe(std::string_view kind, const Item& item) {
+std::string line_for(std::string_view kind, const Item& item) {
   const std::vector<std::int64_t> order =
       item.tensor.layout() == c10::kStrided ? memory_order(item.tensor) : std::vector<std::int64_t>();
   return text("{} {} {} {}{}", kind, item.name, shape_text(item.tensor.sizes()),
@@ -73,19 +73,117 @@ std::string describe(std::string_view kind, const Item& item) {
               std::ranges::is_sorted(order) ? "" : " laid out as " + shape_text(order));
 }
 
-std::unordered_map<const void*, std::size_t> index_groups(const std::vector<ParameterGroup>& groups) {
-  std::unordered_map<const void*, std::size_t> group_of;
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    for (const at::Tensor& tensor : groups[g].parameters) {
-      if (group_of.emplace(tensor.unsafeGetTensorImpl(), g).second) continue;
-      throw std::invalid_argument(
-          text("a parameter of shape {} is in the optimizer twice, and would be stepped twice. "
-               "List a tied weight once.",
-               shape_text(tensor.sizes())));
+/// Where the optimizers hold a parameter.
+struct Place {
+  int optimizer;
+  std::size_t group;
+  std::string name;  ///< For one that is not in the model.
+};
+
+/// Sorts the tensors, and writes a line for each thing that the ranks must agree on.
+class Survey {
+ public:
+  Survey(ModelSource& model, const OptimizerSources& optimizers, const Options& options, const Job& job)
+      : lines(describe(options)) {
+    for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o);
+    sort_tensors(model.registry(true), options);
+    for (const Item& item : inventory.sharded) {
+      require_movable(item, job);
+      require_shardable(item);
+      const Place& place = places_.at(item.tensor.unsafeGetTensorImpl());
+      lines.push_back(text("{}, {} in group {}{}", line_for("parameter", item),
+                           item.tensor.requires_grad() ? "trainable" : "frozen", place.group,
+                           place.optimizer > 0 ? text(" of optimizer {}", place.optimizer) : ""));
+    }
+    for (const auto* items : {&inventory.unmanaged, &inventory.buffers}) {
+      for (const Item& item : *items) {
+        require_movable(item, job);
+        lines.push_back(line_for(items == &inventory.buffers ? "buffer" : "parameter", item));
+      }
+    }
+    require_no_aliases(inventory);
+    for (int o = 0; o < std::ssize(optimizers); ++o) check_state(*optimizers[o], o);
+  }
+
+  Inventory inventory;
+  std::vector<std::string> lines;
+
+ private:
+  void read_optimizer(OptimizerSource& optimizer, int index) {
+    const Rule rule = optimizer.rule();
+    const std::vector<ParameterGroup>& groups = groups_.emplace_back(optimizer.groups());
+    for (std::size_t g = 0; g < groups.size(); ++g) {
+      lines.push_back(text("{} ({}) for group {}", optimizer.name(), name_of(rule), g));
+      for (std::size_t i = 0; i < groups[g].parameters.size(); ++i) {
+        const at::Tensor& tensor = groups[g].parameters[i];
+        const std::string name =
+            text("{}.param_groups[{}][{}]", index == 0 ? "optimizer" : text("optimizers[{}]", index), g, i);
+        const auto [earlier, fresh] = places_.emplace(tensor.unsafeGetTensorImpl(), Place{index, g, name});
+        if (fresh) continue;
+        throw std::invalid_argument(
+            text("a parameter of shape {} is in the optimizer twice, as {} and {}, and would be "
+                 "stepped twice. List a tied weight once.",
+                 shape_text(tensor.sizes()), earlier->second.name, name));
+      }
     }
   }
-  return group_of;
-}
+
+  void sort_tensors(const Registry& registry, const Options& options) {
+    std::unordered_set<const void*> seen;
+    std::unordered_set<std::string> with_statistics;
+    for (const auto& [name, tensor, persistent] : registry.buffers) {
+      if (name == module_of(name) + "running_mean") with_statistics.insert(module_of(name));
+      if (is_ignored(name, options.ignore) || !seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      inventory.buffers.push_back({name, tensor, tensor.scalar_type(), true, persistent});
+    }
+    // Kernels want a normalisation's weights in the dtype of its running statistics, which stay fp32.
+    const auto dtype_for = [&](const std::string& name, const at::Tensor& tensor) {
+      const bool cast = options.precision != Precision::fp32 && kernel_dtype(tensor.scalar_type()) &&
+                        !with_statistics.contains(module_of(name)) && !is_ignored(name, options.ignore);
+      return cast ? scalar_type(dtype_of(options.precision)) : tensor.scalar_type();
+    };
+    for (const auto& [name, tensor, persistent] : registry.parameters) {
+      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      if (const auto place = places_.find(tensor.unsafeGetTensorImpl()); place != places_.end()) {
+        inventory.sharded.push_back(
+            {name, tensor, dtype_for(name, tensor), true, true, place->second.optimizer});
+      } else if (!is_ignored(name, options.ignore)) {
+        inventory.unmanaged.push_back({name, tensor, dtype_for(name, tensor)});
+      }
+    }
+    if (inventory.sharded.empty()) {
+      throw std::invalid_argument(
+          "the optimizer holds none of this model's parameters. Make it from model.parameters().");
+    }
+    for (const std::vector<ParameterGroup>& groups : groups_) {
+      for (const ParameterGroup& group : groups) {
+        for (const at::Tensor& tensor : group.parameters) {
+          if (seen.contains(tensor.unsafeGetTensorImpl())) continue;
+          const Place& place = places_.at(tensor.unsafeGetTensorImpl());
+          // It may meet tensors that we do not cast, so it keeps its dtype.
+          inventory.sharded.push_back(
+              {place.name, tensor, tensor.scalar_type(), false, true, place.optimizer});
+        }
+      }
+    }
+  }
+
+  void check_state(OptimizerSource& optimizer, int index) {
+    std::unordered_map<const void*, StateLayout> states;
+    for (const ParameterState& state : optimizer.state())
+      states[state.parameter.unsafeGetTensorImpl()] = state.layout();
+    for (const Item& item : inventory.sharded) {
+      const auto state = states.find(item.tensor.unsafeGetTensorImpl());
+      if (state == states.end() || item.optimizer != index) continue;
+      const kernels::Hyper& hyper = groups_[index][places_.at(state->first).group].hyper;
+      require_state_fits(optimizer.rule(), hyper, item.name, item.tensor.sizes(), state->second);
+      lines.push_back(text("optimizer state of {} steps for {}", state->second.steps, item.name));
+    }
+  }
+
+  std::vector<std::vector<ParameterGroup>> groups_;
+  std::unordered_map<const void*, Place> places_;
+};
 
 }  // namespace
 
@@ -100,85 +198,25 @@ bool is_ignored(std::string_view name, const std::vector<std::string>& ignored) 
   });
 }
 
-Inventory::Inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options, const Job& job)
-    : description(describe(options)) {
-  const std::vector<ParameterGroup> groups = optimizer.groups();
-  const auto group_of = index_groups(groups);
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    description.push_back(text("{} for group {}", groups[g].hyper.adam ? "Adam" : "SGD", g));
-  }
-
-  const Registry registry = model.registry(true);
-  std::unordered_set<const void*> seen;
-  std::unordered_set<std::string> with_statistics;
-  for (const auto& [name, tensor, persistent] : registry.buffers) {
-    if (name == module_of(name) + "running_mean") with_statistics.insert(module_of(name));
-    if (is_ignored(name, options.ignore) || !seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-    buffers.push_back({name, tensor, tensor.scalar_type(), true, persistent});
-  }
-  // Kernels want a normalisation's weights in the dtype of its running statistics, which stay fp32.
-  const auto dtype_for = [&](const std::string& name, const at::Tensor& tensor) {
-    const bool cast = options.precision != Precision::fp32 && kernel_dtype(tensor.scalar_type()) &&
-                      !with_statistics.contains(module_of(name));
-    return cast ? scalar_type(dtype_of(options.precision)) : tensor.scalar_type();
-  };
-  for (const auto& [name, tensor, persistent] : registry.parameters) {
-    if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-    const bool trained = group_of.contains(tensor.unsafeGetTensorImpl());
-    if (trained || !is_ignored(name, options.ignore)) {
-      (trained ? sharded : outsiders).push_back({name, tensor, dtype_for(name, tensor)});
-    }
-  }
-  if (sharded.empty()) {
-    throw std::invalid_argument(
-        "the optimizer holds none of this model's parameters. Make it from model.parameters().");
-  }
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    for (std::size_t i = 0; i < groups[g].parameters.size(); ++i) {
-      const at::Tensor& tensor = groups[g].parameters[i];
-      if (seen.contains(tensor.unsafeGetTensorImpl())) continue;
-      // It may meet tensors that we do not cast, so it keeps its dtype.
-      sharded.push_back({text("optimizer.param_groups[{}][{}]", g, i), tensor, tensor.scalar_type(), false});
-    }
-  }
-
-  for (const Item& item : sharded) {
-    require_movable(item, job);
-    require_shardable(item);
-    description.push_back(text("{}, {} in group {}", describe("parameter", item),
-                               item.tensor.requires_grad() ? "trainable" : "frozen",
-                               group_of.at(item.tensor.unsafeGetTensorImpl())));
-  }
-  for (const auto* items : {&outsiders, &buffers}) {
-    for (const Item& item : *items) {
-      require_movable(item, job);
-      description.push_back(describe(items == &buffers ? "buffer" : "parameter", item));
-    }
-  }
-  require_no_aliases(*this);
-  for (const PriorState& state : optimizer.state()) {
-    description.push_back(text("optimizer state of {} steps", state.steps));
-  }
-}
-
-std::vector<TensorSpec> Inventory::specs() const {
-  std::vector<TensorSpec> specs;
-  specs.reserve(sharded.size());
-  for (const Item& item : sharded) {
-    specs.push_back(
-        {item.tensor.numel(), kernel_dtype(item.dtype).value_or(DType::f32), !item.tensor.requires_grad()});
-  }
-  return specs;
-}
-
-void Inventory::compare(const Job& job, double timeout) const {
-  // Only a digest travels at first: a description is long, and there may be thousands of ranks.
-  const Call call{"ShardedEngine()", timeout};
+Inventory Inventory::take(ModelSource& model, const OptimizerSources& optimizers, const Options& options,
+                          const Job& job, const std::string& call_name,
+                          const std::function<void()>& also_check) {
+  const Call call{call_name, options.timeout > 0 ? options.timeout : Options().timeout};
+  std::optional<Survey> survey;
+  // Only a digest travels at first: the lines are long, and there may be thousands of ranks.
   const int other =
-      job.team.reduce(call, {.digest = std::hash<std::string>()(to_wire(description))}).dissenter;
-  if (other < 0) return;
-  const std::vector<std::string> first = job.team.broadcast(call, description);
-  const std::vector<std::string> differing = job.team.broadcast(call, description, other);
+      job.team
+          .reduce_together(call,
+                           [&] {
+                             validate(options);
+                             survey.emplace(model, optimizers, options, job);
+                             also_check();
+                             return Report{.digest = std::hash<std::string>()(to_wire(survey->lines))};
+                           })
+          .dissenter;
+  if (other < 0) return std::move(survey->inventory);
+  const std::vector<std::string> first = job.team.broadcast(call, survey->lines);
+  const std::vector<std::string> differing = job.team.broadcast(call, survey->lines, other);
   const auto [ours, theirs] = std::ranges::mismatch(first, differing);
   throw RankError(
       text("RankError on rank {}: the ranks wrap different things. Rank 0 has {}, where rank {} has {}.\n"

@@ -1,11 +1,14 @@
 // A model's tensors, sorted by what the engine does with each.
 #pragma once
 
+#include "engine/model/optimizer_source.h"
 #include "engine/model/sources.h"
 #include "engine/plan/plan.h"
 #include "engine/world/job.h"
 
 namespace shardline {
+
+using OptimizerSources = std::vector<std::unique_ptr<OptimizerSource>>;
 
 /// Whether `name` is one of `ignored`, or lies under one.
 bool is_ignored(std::string_view name, const std::vector<std::string>& ignored);
@@ -16,22 +19,19 @@ struct Item {
   c10::ScalarType dtype;  ///< After wrapping.
   bool in_model = true;
   bool persistent = true;
+  int optimizer = -1;  ///< Which of the engine's optimizers holds it, if any.
 };
 
 struct Inventory {
-  std::vector<Item> sharded;    ///< The optimizer's parameters.
-  std::vector<Item> outsiders;  ///< The model's other parameters, unless they are ignored.
+  std::vector<Item> sharded;    ///< The optimizers' parameters.
+  std::vector<Item> unmanaged;  ///< The model's other parameters, unless they are ignored.
   std::vector<Item> buffers;    ///< Unless they are ignored.
-  /// A line for each thing that the ranks must agree on.
-  std::vector<std::string> description;
 
-  /// Changes nothing. Throws for what the engine cannot train.
-  Inventory(ModelSource& model, OptimizerSource& optimizer, const Options& options, const Job& job);
-
-  [[nodiscard]] std::vector<TensorSpec> specs() const;
-
-  /// Collective. Throws RankError, quoting the first line that differs.
-  void compare(const Job& job, double timeout) const;
+  /// Collective, and changes nothing. Throws on all ranks for what the engine cannot train, and for
+  /// the first thing in which the ranks differ.
+  static Inventory take(ModelSource& model, const OptimizerSources& optimizers, const Options& options,
+                        const Job& job, const std::string& call_name,
+                        const std::function<void()>& also_check);
 };
 
 }  // namespace shardline

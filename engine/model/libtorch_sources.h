@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/model/optimizer_source.h"
 #include "engine/model/sources.h"
 
 namespace torch::nn {
@@ -17,5 +18,9 @@ std::unique_ptr<ModelSource> model_source(std::shared_ptr<torch::nn::Module> mod
 /// `optimizer` must outlive the result. `type` is its class before the engine took it over.
 std::unique_ptr<OptimizerSource> optimizer_source(torch::optim::Optimizer& optimizer,
                                                   const std::type_info& type);
+
+/// An optimizer of `type` with the groups of `optimizer`, and no state.
+std::unique_ptr<torch::optim::Optimizer> stock_twin(const torch::optim::Optimizer& optimizer,
+                                                    const std::type_info& type);
 
 }  // namespace shardline

@@ -1,9 +1,7 @@
-// How the engine sees a model and an optimizer, be they LibTorch's or Python's.
+// How the engine sees a model, be it LibTorch's or Python's.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-
-#include "kernels/arguments.h"
 
 namespace shardline {
 
@@ -42,33 +40,6 @@ class ModelSource {
   /// The state of the language's own random generators.
   virtual std::string random_state() { return ""; }
   virtual void set_random_state(const std::string& /*state*/) {}
-};
-
-struct ParameterGroup {
-  kernels::Hyper hyper;
-  std::vector<at::Tensor> parameters;
-};
-
-/// State that the optimizer held for a parameter.
-struct PriorState {
-  at::Tensor parameter;
-  std::int64_t steps = 0;
-  at::Tensor first;
-  at::Tensor second;
-};
-
-class OptimizerSource {
- public:
-  virtual ~OptimizerSource() = default;
-  /// Read at each step. Throws std::invalid_argument for an optimizer that is not supported.
-  virtual std::vector<ParameterGroup> groups() = 0;
-  virtual std::vector<PriorState> state() = 0;
-  /// Frees that state, once the engine has adopted it.
-  virtual void clear_state() = 0;
-  /// The groups' settings as a JSON array of objects, under the names that Python uses.
-  virtual std::string settings() = 0;
-  /// A dry run throws as the real one would, and changes nothing.
-  virtual void set_settings(const std::string& json, bool dry_run) = 0;
 };
 
 }  // namespace shardline

@@ -1,36 +1,47 @@
 // What the hosts tell each other at the start of step(), and what they conclude.
 #pragma once
 
-#include "engine/optim/shard_optimizer.h"
-#include "engine/shard/passes.h"
-#include "engine/util/failure.h"
+#include "engine/backward/gradients.h"
+#include "engine/shard/edit_check.h"
+#include "engine/shard/unsharded_tensors.h"
 
 namespace shardline {
 
-struct StepReport {
-  Failure failure;
+/// What must be the same on all ranks. Only its digest travels, unless it is not.
+struct StepIdentity {
   std::int64_t engine = 0;  ///< Which of the job's engines steps.
-  Tally tally;
-  std::vector<bool> used;       ///< For each parameter.
-  std::vector<bool> open;       ///< For each bucket: it holds gradients that were not sent.
-  std::vector<bool> trainable;  ///< For each bucket.
-  Replicas::Changes buffers;
-  std::vector<int> order;    ///< Rank 0's, if it has seen a better one.
-  std::size_t settings = 0;  ///< A digest.
-  std::string lr;            ///< To show if the digests differ.
-  bool on_the_brink = false;
-
-  void set_settings(const Settings& read, std::optional<double> max_norm,
-                    const std::vector<PriorState>& adopted);
+  int optimizer = -1;       ///< Which of its optimizers, or all.
+  int parameters = 0;
+  int passes = 0;
+  int weighted = 0;
+  std::uint64_t gradient_edits = 0;
+  std::uint64_t settings = 0;  ///< A digest of the groups, of the edits of the state, and of the clipping.
+  std::string lr;              ///< To show if those differ.
 
   static void fields(auto& self, auto& visit) {
-    visit(self.failure, self.engine, self.tally, self.used, self.open, self.trainable, self.buffers.changed,
-          self.buffers.reshaped, self.order, self.settings, self.lr, self.on_the_brink);
+    visit(self.engine, self.optimizer, self.parameters, self.passes, self.weighted, self.gradient_edits,
+          self.settings, self.lr);
   }
 };
 
-/// One report for all ranks: its flags are set where any rank's are, and its weight is their sum.
-/// Throws, alike on every rank, if one has failed or they cannot take the same step.
-StepReport agree(const std::vector<StepReport>& reports, int rank, bool loss_scaled);
+struct StepReport {
+  StepIdentity identity;
+  GradientReport gradients;
+  UnshardedTensors::Changes buffers;
+  EditCheck::Writes weights;
+  bool near_skip_limit = false;
+  bool has_rivals = false;  ///< The process has other engines.
+  bool stop_requested = false;
+
+  static void flags(auto& self, auto& visit) {
+    visit(self.gradients, self.buffers, self.weights, self.near_skip_limit, self.has_rivals,
+          self.stop_requested);
+  }
+};
+
+/// Collective. One report for all ranks: its flags are set where any rank's are, and its loss weight
+/// is their sum. Throws on every rank if `make` throws on one, or if they cannot take the same step.
+StepReport agree(const Team& team, const Call& call, bool loss_scaled,
+                 const std::function<StepReport()>& make);
 
 }  // namespace shardline

@@ -17,7 +17,7 @@ Memory estimate(const Plan& plan, int stage) {
       memory.optimizer += bucket.size * kernels::size_of(wide) * (wide == bucket.dtype ? 2 : 3);
       continue;
     }
-    memory.optimizer += shard * (2 * kernels::size_of(wide) + kernels::extra_size_of(bucket.dtype));
+    memory.optimizer += shard * (2 * kernels::size_of(wide) + kernels::residual_size_of(bucket.dtype));
     // Stage 1 sums into its whole gradients where they are wide already.
     if (stage == 2 || wide != bucket.dtype) memory.gradients += shard * kernels::size_of(wide);
   }

@@ -27,14 +27,20 @@ std::int64_t alignment_for(std::int64_t count) { return count >= 16384 ? 64 : kP
 }  // namespace
 
 Plan::Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes)
-    : ranks_(ranks),
-      bucket_bytes_(bucket_bytes > 0 ? bucket_bytes : default_bucket_bytes(tensors)),
-      slices_of_(tensors.size()) {
-  const std::int64_t unit = kPack * ranks;
-  // Frozen tensors get buckets of their own, which then cost no state and no traffic.
-  std::map<std::pair<DType, bool>, int> filling;
-  for (int p = 0; p < static_cast<int>(tensors.size()); ++p) {
-    const auto [count, dtype, frozen] = tensors[p];
+    : ranks_(ranks), chooses_size_(bucket_bytes <= 0), bucket_bytes_(bucket_bytes) {
+  add(tensors);
+}
+
+void Plan::add(std::span<const TensorSpec> tensors) {
+  if (chooses_size_) bucket_bytes_ = std::max(bucket_bytes_, default_bucket_bytes(tensors));
+  const std::int64_t unit = kPack * ranks_;
+  const int first_bucket = bucket_count();
+  // Frozen tensors get buckets of their own, which then cost no state and no traffic. So does each
+  // optimizer, since a bucket's state is of one kind.
+  std::map<std::tuple<DType, bool, int>, int> filling;
+  for (const auto& [count, dtype, frozen, optimizer] : tensors) {
+    const auto p = static_cast<int>(slices_of_.size());
+    slices_of_.emplace_back();
     if (count == 0) continue;
     const std::int64_t target = std::max(unit, bucket_bytes_ / size_of(dtype));
     if (count > target + target / 2) {
@@ -43,23 +49,23 @@ Plan::Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_b
       for (std::int64_t begin = 0; begin < count; begin += piece) {
         append(start_bucket(dtype, begin == 0), p, begin, std::min(piece, count - begin));
       }
-      filling.erase({dtype, frozen});
+      filling.erase({dtype, frozen, optimizer});
       continue;
     }
     // A tensor joins the open bucket if that brings the bucket nearer to its target. The first
     // bucket is small: backward fills it last, so nothing is left to hide its reduce behind.
-    auto open = filling.find({dtype, frozen});
+    auto open = filling.find({dtype, frozen, optimizer});
     if (open != filling.end()) {
       const std::int64_t size = buckets_[open->second].size;
       const std::int64_t aim = open->second == 0 ? target / 4 : target;
       if (size + count / 2 >= aim || size + count > aim + aim / 2) open = filling.end();
     }
     if (open == filling.end()) {
-      open = filling.insert_or_assign({dtype, frozen}, start_bucket(dtype, true)).first;
+      open = filling.insert_or_assign({dtype, frozen, optimizer}, start_bucket(dtype, true)).first;
     }
     append(open->second, p, 0, count);
   }
-  for (int b = 0; b < bucket_count(); ++b) {
+  for (int b = first_bucket; b < bucket_count(); ++b) {
     pad(b, unit);
     Block& block = blocks_[buckets_[b].block];
     buckets_[b].offset = block.size;

@@ -14,6 +14,7 @@ struct TensorSpec {
   std::int64_t count;
   DType dtype;
   bool frozen = false;
+  int optimizer = 0;
 };
 
 /// A run of one parameter's elements, in a bucket or in a shard.
@@ -55,6 +56,9 @@ class Plan {
   /// Buckets follow the order of `tensors`. A `bucket_bytes` of zero chooses a size.
   Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes);
 
+  /// Gives more tensors new buckets. The earlier buckets stay as they are.
+  void add(std::span<const TensorSpec> tensors);
+
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] std::int64_t bucket_bytes() const { return bucket_bytes_; }
   [[nodiscard]] std::int64_t largest_bucket_bytes() const;
@@ -79,6 +83,7 @@ class Plan {
   void pad(int bucket, std::int64_t multiple);
 
   int ranks_;
+  bool chooses_size_;
   std::int64_t bucket_bytes_;
   std::vector<Bucket> buckets_;
   std::vector<Block> blocks_;

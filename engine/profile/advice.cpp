@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "engine/plan/stage.h"
 #include "engine/profile/recording.h"
 #include "engine/util/text.h"
 
@@ -55,9 +56,9 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
              gather_ms));
   }
   if (reduces > 1.5 * buckets) {
-    advice.push_back(text("Gradients are reduced {:.0f} times a step. {} reduces them once.",
-                          reduces / buckets,
-                          options.stage == 2 ? "If memory allows, stage=1 with backward(loss, last=False)"
+    advice.push_back(text(
+        "Gradients are reduced {:.0f} times a step. {} reduces them once.", reduces / buckets,
+        sharding_of(options.stage).gradients ? "If memory allows, stage=1 with backward(loss, last=False)"
                                              : "backward(loss, last=False) on all but the last micro-batch"));
   }
   if (buckets < 4) {

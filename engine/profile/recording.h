@@ -19,6 +19,7 @@ enum class SpanKind : std::uint8_t {
   all_gather,
   norm,
   broadcast,
+  all_to_all,
 };
 
 constexpr bool is_communication(SpanKind kind) { return kind >= SpanKind::reduce_scatter; }

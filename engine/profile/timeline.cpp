@@ -13,7 +13,7 @@ constexpr std::string_view kPrefix = "shardline::";
 constexpr std::array kNames{"shardline::step",           "shardline::forward",    "shardline::backward",
                             "shardline::update",         "shardline::wait",       "shardline::agree",
                             "shardline::reduce_scatter", "shardline::all_gather", "shardline::norm",
-                            "shardline::broadcast"};
+                            "shardline::broadcast",      "shardline::all_to_all"};
 
 /// Every rank receives every rank's spans, so the limit falls as the job grows.
 std::size_t span_limit(int ranks) { return std::clamp(400'000 / ranks, 1'000, 50'000); }

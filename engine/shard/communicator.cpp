@@ -2,68 +2,105 @@
 
 namespace shardline {
 
-Communicator::Communicator(std::shared_ptr<Job> job, const Options& options, std::int64_t largest_bytes)
-    : job_(std::move(job)),
+Communicator::Communicator(const Job& job, Team team, DeviceContext& device, const Options& options,
+                           std::int64_t largest_bytes)
+    : team_(std::move(team)),
+      device_(device),
       timeout_(options.timeout),
       serial_(options.overlap == Overlap::none),
-      largest_bytes_(
-          std::max(largest_bytes, job_->team.size() * kernels::kPack * kernels::size_of(DType::f64))),
-      streams_(job_->backend->make_streams(job_->device, job_->team.watchdog())),
-      kernels_(job_->backend->make_kernels(job_->device, job_->team.rank())),
-      group_(job_->backend->make_group(job_->team, *kernels_,
-                                       {job_->network, largest_bytes_, timeout_, options.reduce_in_fp32})),
-      timeline_(*job_, *streams_),
+      largest_bytes_(std::max(largest_bytes, team_.size() * kernels::kPack * kernels::size_of(DType::f64))),
+      group_(job.backend->make_group(team_, *device.kernels,
+                                     {job.network, largest_bytes_, timeout_, options.reduce_in_fp32})),
       issued_(make_event()),
-      broadcast_(make_event()) {}
+      done_(make_event()) {}
 
-Communicator::~Communicator() { streams_->drain(); }
+Communicator::~Communicator() { drain(); }
 
-void Communicator::enter(const char* call) {
-  call_ = call;
-  streams_->follow();
+Communicator::Entered::Entered(Communicator& comm, const char* call) : comm_(comm), outer_(comm.call_) {
+  comm.device_.streams->follow();
+  comm.call_ = call;
 }
 
-void Communicator::launch(SpanKind kind, int bucket, const View& operand, Event& done,
-                          std::function<void()> work) {
-  kernels_->require(name_of(kind), {&operand});
-  job_->team.watchdog().launching(call_, timeout_);
-  std::optional<Timeline::Scope> standing;
-  if (serial_) standing.emplace(timeline_, SpanKind::wait);
+Communicator::Entered::~Entered() { comm_.call_ = outer_; }
+
+const char* Communicator::call_name() const {
+  const char* call = call_;
+  return call != nullptr ? call : "ShardedEngine()";
+}
+
+void Communicator::enqueue(SpanKind kind, int bucket, std::int64_t bytes, Event& done,
+                           std::function<void(Group&)> work) {
+  team_.watchdog().launching(call_name(), timeout_);
+  std::optional<Timeline::Scope> wait_span;
+  if (serial_) wait_span.emplace(device_.timeline, SpanKind::wait);
   issued_->record(Lane::compute);
   // Compute may still be writing what the collective reads, or reading what it overwrites.
   issued_->block(Lane::comm);
   {
-    const Timeline::Scope span(timeline_, kind, bucket,
-                               operand.bytes() / job_->team.size() * (job_->team.size() - 1));
-    streams_->enqueue(std::move(work));
+    const Timeline::Scope span(device_.timeline, kind, bucket, bytes);
+    device_.streams->enqueue([this, work = std::move(work)] { work(*group_); });
   }
   done.record(Lane::comm);
   // This wait prevents no race. It is what overlap="none" asks for.
   if (serial_) done.block(Lane::compute);
 }
 
+void Communicator::launch(SpanKind kind, int bucket, const View& operand, Event& done,
+                          std::function<void(Group&)> work) {
+  device_.kernels->require(name_of(kind), {&operand});
+  enqueue(kind, bucket, operand.bytes() / team_.size() * (team_.size() - 1), done, std::move(work));
+}
+
 void Communicator::reduce_scatter(int bucket, const View& whole, const Sum& sum, Event& done) {
-  kernels_->require("reduce_scatter", {&sum.shard, &sum.partials});
+  device_.kernels->require("reduce_scatter", {&sum.shard, &sum.tiles, &sum.norms});
   launch(SpanKind::reduce_scatter, bucket, whole, done,
-         [this, whole, sum] { group_->reduce_scatter(whole, sum); });
+         [whole, sum](Group& group) { group.reduce_scatter(whole, sum); });
 }
 
 void Communicator::all_gather(int bucket, const View& whole, Event& done) {
-  launch(SpanKind::all_gather, bucket, whole, done, [this, whole] { group_->all_gather(whole); });
+  launch(SpanKind::all_gather, bucket, whole, done, [whole](Group& group) { group.all_gather(whole); });
 }
 
 void Communicator::broadcast(const View& view) {
-  if (job_->team.size() == 1 || view.count == 0) return;
-  launch(SpanKind::broadcast, -1, view, *broadcast_,
-         [this, view] { group_->broadcast(view.as(DType::byte)); });
+  if (team_.size() == 1 || view.count == 0) return;
+  launch(SpanKind::broadcast, -1, view, *done_,
+         [view](Group& group) { group.broadcast(view.as(DType::byte)); });
   // The caller reads the result, or frees the memory.
-  wait(*broadcast_);
+  wait(*done_);
+}
+
+void Communicator::all_to_all(std::vector<Transfer> sends, std::vector<Transfer> receives) {
+  const auto take_own = [&](std::vector<Transfer>& transfers) {
+    std::vector<at::Tensor> own;
+    std::erase_if(transfers, [&](const Transfer& transfer) {
+      device_.kernels->require("all_to_all", {&transfer.bytes});
+      if (transfer.peer == team_.rank()) own.push_back(transfer.bytes.as(DType::byte).tensor());
+      return transfer.peer == team_.rank() || transfer.bytes.count == 0;
+    });
+    return own;
+  };
+  const std::vector<at::Tensor> from = take_own(sends);
+  const std::vector<at::Tensor> to = take_own(receives);
+  for (std::size_t i = 0; i < to.size(); ++i) to[i].copy_(from.at(i));
+  if (team_.size() == 1) return;
+  std::int64_t bytes = 0;
+  for (const Transfer& send : sends) bytes += send.bytes.bytes();
+  enqueue(SpanKind::all_to_all, -1, bytes, *done_,
+          [sends, receives](Group& group) { group.all_to_all(sends, receives); });
+  // The caller reads what has arrived, and frees what was sent.
+  wait(*done_);
 }
 
 void Communicator::wait(Event& done) {
-  std::optional<Timeline::Scope> standing;
-  if (!done.done()) standing.emplace(timeline_, SpanKind::wait);
+  std::optional<Timeline::Scope> wait_span;
+  if (!done.done()) wait_span.emplace(device_.timeline, SpanKind::wait);
   done.block(Lane::compute);
+}
+
+void Communicator::reserve(std::int64_t bytes) {
+  drain();
+  largest_bytes_ = std::max(largest_bytes_, bytes);
+  group_->reserve(largest_bytes_);
 }
 
 }  // namespace shardline

@@ -1,57 +1,73 @@
 #pragma once
 
-#include "engine/profile/timeline.h"
+#include "engine/shard/device_context.h"
 
 namespace shardline {
 
-/// An engine's device: its lanes, kernels and group. Every collective starts here, after all that
-/// compute has been given so far, and marks its end in an event.
+/// Launches a team's collectives on tensors. Each runs on the comm lane, after all that compute has
+/// been given so far, and marks its end in an event.
 class Communicator {
  public:
   /// Collective. No `whole` that is reduced may be larger than `largest_bytes`.
-  Communicator(std::shared_ptr<Job> job, const Options& options, std::int64_t largest_bytes);
+  Communicator(const Job& job, Team team, DeviceContext& device, const Options& options,
+               std::int64_t largest_bytes);
   ~Communicator();
 
-  /// Begins a call of the user's, on whichever stream is current. `call` must be a literal.
-  void enter(const char* call);
+  /// A call of the user's, on whichever stream is current. Calls may nest.
+  class Entered {
+   public:
+    /// `call` must be a literal.
+    Entered(Communicator& comm, const char* call);
+    Entered(const Entered&) = delete;
+    Entered& operator=(const Entered&) = delete;
+    ~Entered();
+
+   private:
+    Communicator& comm_;
+    const char* outer_;
+  };
+  /// The call that is in progress, or null.
+  [[nodiscard]] const char* entered() const { return call_; }
+  /// For the team's host collectives within that call.
+  [[nodiscard]] Call call() const { return {call_name(), timeout_}; }
+  [[nodiscard]] const Team& team() const { return team_; }
 
   /// `bucket` labels the span, and is negative for other memory.
   void reduce_scatter(int bucket, const View& whole, const Sum& sum, Event& done);
   void all_gather(int bucket, const View& whole, Event& done);
   /// Runs `work`, which makes one call on the group, on the comm lane.
-  void launch(SpanKind kind, int bucket, const View& operand, Event& done, std::function<void()> work);
-  /// Rank 0's bytes, ordered before later compute.
+  void launch(SpanKind kind, int bucket, const View& operand, Event& done, std::function<void(Group&)> work);
+
+  // Later compute is ordered after these two.
   void broadcast(const View& view);
+  /// As Group::all_to_all(), except that a transfer may be empty, or for this rank.
+  void all_to_all(std::vector<Transfer> sends, std::vector<Transfer> receives);
 
   /// Holds compute back until `done`.
   void wait(Event& done);
+  /// Waits on the host until both lanes are idle.
+  void drain() { device_.streams->drain(); }
+  [[nodiscard]] std::unique_ptr<Event> make_event() { return device_.streams->make_event(false); }
 
-  template <class T>
-  std::vector<T> exchange(const T& value) {
-    return job_->team.all_gather({call_, timeout_}, value);
-  }
-  void together(const std::function<void()>& work) { job_->team.together({call_, timeout_}, work); }
-
-  [[nodiscard]] std::unique_ptr<Event> make_event() { return streams_->make_event(false); }
-  [[nodiscard]] Job& job() const { return *job_; }
-  [[nodiscard]] Streams& streams() const { return *streams_; }
-  [[nodiscard]] Kernels& kernels() const { return *kernels_; }
-  [[nodiscard]] Group& group() const { return *group_; }
-  [[nodiscard]] Timeline& timeline() { return timeline_; }
+  /// Raises `largest_bytes`. Waits for both lanes.
+  void reserve(std::int64_t bytes);
   [[nodiscard]] std::int64_t largest_bytes() const { return largest_bytes_; }
+  [[nodiscard]] std::string_view transport() const { return group_->name(); }
+  [[nodiscard]] std::int64_t scratch_bytes() const { return group_->scratch_bytes(); }
 
  private:
-  std::shared_ptr<Job> job_;
+  [[nodiscard]] const char* call_name() const;
+  void enqueue(SpanKind kind, int bucket, std::int64_t bytes, Event& done, std::function<void(Group&)> work);
+
+  Team team_;
+  DeviceContext& device_;
   double timeout_;
   bool serial_;
   std::int64_t largest_bytes_;
-  const char* call_ = "ShardedEngine()";
-  std::unique_ptr<Streams> streams_;
-  std::unique_ptr<Kernels> kernels_;
+  std::atomic<const char*> call_ = nullptr;
   std::unique_ptr<Group> group_;
-  Timeline timeline_;
   std::unique_ptr<Event> issued_;
-  std::unique_ptr<Event> broadcast_;
+  std::unique_ptr<Event> done_;
 };
 
 }  // namespace shardline

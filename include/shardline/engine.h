@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "shardline/batch.h"
@@ -20,13 +21,25 @@ namespace shardline {
 
 class Core;
 
+/// One of several optimizers that an engine is to take over, as in `{AdamW(a), RMSprop(b)}`.
+class OptimizerRef {
+ public:
+  OptimizerRef(torch::optim::Optimizer&& optimizer) : optimizer_(&optimizer) {}
+  [[nodiscard]] torch::optim::Optimizer& get() const { return *optimizer_; }
+
+ private:
+  torch::optim::Optimizer* optimizer_;
+};
+
 /// All of ShardedEngine that does not depend on the model's type.
 class Engine {
  public:
   /// Collective. Moves the model to the rank's device, starts all ranks from rank 0's weights, and
-  /// takes over the optimizer, which must be a stock Adam, AdamW or SGD.
+  /// takes over the optimizer, which must be LibTorch's Adam, AdamW, SGD, RMSprop or Adagrad.
   Engine(std::shared_ptr<torch::nn::Module> model, torch::optim::Optimizer&& optimizer, const World& world,
          const Options& options = {});
+  Engine(std::shared_ptr<torch::nn::Module> model, const std::vector<OptimizerRef>& optimizers,
+         const World& world, const Options& options = {});
   Engine(Engine&& other) noexcept;
   Engine& operator=(Engine&& other) noexcept;
   ~Engine();
@@ -37,8 +50,15 @@ class Engine {
   /// Collective. Clips, updates, and clears the gradients.
   StepResult step();
 
-  /// For schedulers and the plain loop. Its step() is the engine's.
+  /// The first optimizer, for schedulers and the plain loop. Its step() updates its own parameters.
+  /// torch::save() of it is collective, and writes what a plain optimizer loads.
   torch::optim::Optimizer& optimizer();
+  [[nodiscard]] std::vector<torch::optim::Optimizer*> optimizers();
+  /// How each optimizer's update is divided among the ranks: "fused" or "by slice".
+  [[nodiscard]] std::vector<std::string> rules() const;
+
+  /// Collective. The model's parameters and buffers in host memory, with fp32 master weights.
+  std::map<std::string, at::Tensor> master_weights();
 
   void set_max_grad_norm(std::optional<double> norm);
 
@@ -77,7 +97,7 @@ class Engine {
  private:
   at::Tensor place_tensor(const at::Tensor& tensor, const std::string& path);
 
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+  std::vector<std::unique_ptr<torch::optim::Optimizer>> optimizers_;
   std::unique_ptr<Core> core_;
 };
 
@@ -92,6 +112,14 @@ class ShardedEngine : public Engine {
   ShardedEngine(const torch::nn::ModuleHolder<Model>& model, torch::optim::Optimizer&& optimizer,
                 const World& world, const Options& options = {})
       : ShardedEngine(model.ptr(), std::move(optimizer), world, options) {}
+
+  ShardedEngine(std::shared_ptr<Model> model, const std::vector<OptimizerRef>& optimizers, const World& world,
+                const Options& options = {})
+      : Engine(model, optimizers, world, options), model_(std::move(model)) {}
+
+  ShardedEngine(const torch::nn::ModuleHolder<Model>& model, const std::vector<OptimizerRef>& optimizers,
+                const World& world, const Options& options = {})
+      : ShardedEngine(model.ptr(), optimizers, world, options) {}
 
   /// Places the inputs, then calls the model.
   template <class... Inputs>

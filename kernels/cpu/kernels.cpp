@@ -15,7 +15,7 @@ namespace shardline::kernels::cpu {
 namespace {
 
 /// Elements of a shard that stay in the first-level cache while every piece is added to them.
-constexpr std::int64_t kTile = 2048;
+constexpr std::int64_t kRun = 2048;
 
 template <class T>
 SHARDLINE_SIMD void add_loop(T* to, const T* from, std::int64_t count) {
@@ -25,64 +25,73 @@ SHARDLINE_SIMD void add_loop(T* to, const T* from, std::int64_t count) {
 
 /// Adds up to two pieces at a time: two ranks, the common case on one host, need a single loop.
 template <class T, int Pieces, bool Add>
-SHARDLINE_SIMD Wide<T> sum_loop(Wide<T>* shard, const T* a, const T* b, std::int64_t count) {
+SHARDLINE_SIMD Norms sum_loop(Wide<T>* shard, const T* a, const T* b, Wide<T> scale, std::int64_t count) {
   Wide<T> squares = 0;
-#pragma omp simd reduction(+ : squares)
+  Wide<T> magnitudes = 0;
+  Wide<T> largest = 0;
+#pragma omp simd reduction(+ : squares, magnitudes) reduction(max : largest)
   for (std::int64_t i = 0; i < count; ++i) {
     Wide<T> sum = 0;
     if constexpr (Add) sum = shard[i];
-    if constexpr (Pieces > 0) sum += widen(a[i]);
-    if constexpr (Pieces > 1) sum += widen(b[i]);
+    if constexpr (Pieces > 0) sum += scale * widen(a[i]);
+    if constexpr (Pieces > 1) sum += scale * widen(b[i]);
     if constexpr (Pieces > 0) shard[i] = sum;
+    const Wide<T> magnitude = std::abs(sum);
     squares += sum * sum;
+    magnitudes += magnitude;
+    largest = largest > magnitude ? largest : magnitude;
   }
-  return squares;
+  return {squares, magnitudes, largest};
 }
 
+/// Sums the elements from `begin` to `end` of the present part.
 template <class T>
-double accumulate_as(const AccumulateArgs& args) {
+Norms accumulate_as(const AccumulateArgs& args, std::int64_t begin, std::int64_t end) {
   // Our own piece goes first, since the shard may be that piece.
   const auto piece = [&](int n) { return piece_of<T>(args, (args.own_index + n) % args.pieces); };
-  double total = 0;
-  for (std::int64_t at = 0; at < args.count; at += kTile) {
-    const std::int64_t count = std::min(kTile, args.count - at);
+  const auto scale = static_cast<Wide<T>>(args.scale);
+  Norms total;
+  for (std::int64_t at = begin; at < end; at += kRun) {
+    const std::int64_t count = std::min(kRun, end - at);
     auto* shard = static_cast<Wide<T>*>(args.shard) + at;
-    Wide<T> squares = args.pieces == 0 ? sum_loop<T, 0, true>(shard, nullptr, nullptr, count) : 0;
+    Norms norms = args.pieces == 0 ? sum_loop<T, 0, true>(shard, nullptr, nullptr, scale, count) : Norms();
     for (int n = 0; n < args.pieces; n += 2) {
       const bool add = args.add || n > 0;
       const T* a = piece(n) + at;
       if (n + 1 < args.pieces) {
         const T* b = piece(n + 1) + at;
-        squares = add ? sum_loop<T, 2, true>(shard, a, b, count) : sum_loop<T, 2, false>(shard, a, b, count);
+        norms = add ? sum_loop<T, 2, true>(shard, a, b, scale, count)
+                    : sum_loop<T, 2, false>(shard, a, b, scale, count);
       } else {
-        squares = add ? sum_loop<T, 1, true>(shard, a, a, count) : sum_loop<T, 1, false>(shard, a, a, count);
+        norms = add ? sum_loop<T, 1, true>(shard, a, a, scale, count)
+                    : sum_loop<T, 1, false>(shard, a, a, scale, count);
       }
     }
-    total += squares;
+    total = merged(total, norms);
   }
   return total;
 }
 
-template <class T, Rule R>
+template <class T, Moments R>
 SHARDLINE_SIMD void update_loop(const UpdateArgs& args, const Coefficients<Wide<T>> c, std::int64_t begin,
                                 std::int64_t end) {
   auto* __restrict weights = static_cast<T*>(args.weights);
-  auto* __restrict extras = static_cast<Extra<T>*>(args.extra);
+  auto* __restrict residuals = static_cast<Residual<T>*>(args.residual);
   const auto* __restrict gradients = static_cast<const Wide<T>*>(args.gradients);
   auto* __restrict firsts = static_cast<Wide<T>*>(args.first);
   auto* __restrict seconds = static_cast<Wide<T>*>(args.second);
 #pragma GCC ivdep
   for (std::int64_t i = begin; i < end; ++i) {
-    Extra<T> extra{};
+    Residual<T> residual{};
     Wide<T> first{};
     Wide<T> second{};
-    if constexpr (kHasExtra<T>) extra = extras[i];
-    if constexpr (R != Rule::sgd) first = firsts[i];
-    if constexpr (R == Rule::adam) second = seconds[i];
-    split<T>(updated<R>(c, join<T>(weights[i], extra), gradients[i], first, second), weights[i], extra);
-    if constexpr (kHasExtra<T>) extras[i] = extra;
-    if constexpr (R != Rule::sgd) firsts[i] = first;
-    if constexpr (R == Rule::adam) seconds[i] = second;
+    if constexpr (kHasResidual<T>) residual = residuals[i];
+    if constexpr (R != Moments::none) first = firsts[i];
+    if constexpr (R == Moments::both) second = seconds[i];
+    split<T>(updated<R>(c, join<T>(weights[i], residual), gradients[i], first, second), weights[i], residual);
+    if constexpr (kHasResidual<T>) residuals[i] = residual;
+    if constexpr (R != Moments::none) firsts[i] = first;
+    if constexpr (R == Moments::both) seconds[i] = second;
   }
 }
 
@@ -100,13 +109,38 @@ void pack(const PackArgs& args) {
   std::memset(static_cast<char*>(args.to) + args.count * size, 0, (args.padded - args.count) * size);
 }
 
-double accumulate(const AccumulateArgs& args) {
-  return with_type(args.dtype, [&]<class T>(T) { return accumulate_as<T>(args); });
+void accumulate(const AccumulateArgs& args) {
+  const auto sum = [&](std::int64_t begin, std::int64_t end) {
+    return with_type(args.dtype, [&]<class T>(T) { return accumulate_as<T>(args, begin, end); });
+  };
+  if (args.tiles == nullptr) return static_cast<void>(sum(0, args.count));
+  const Interval* last = args.tiles + args.tile_count;
+  for (const Interval* tile = std::ranges::upper_bound(args.tiles, last, args.first, {}, &Interval::end);
+       tile != last && tile->begin < args.first + args.count; ++tile) {
+    const Norms part = sum(std::max<std::int64_t>(tile->begin - args.first, 0),
+                           std::min(tile->end - args.first, args.count));
+    Norms& norms = args.norms[tile - args.tiles];
+    norms = tile->begin < args.first ? merged(norms, part) : part;
+  }
+}
+
+void fold(const FoldArgs& args) {
+  for (std::int64_t p = 0; p < args.parameters; ++p) {
+    Norms norms;
+    for (std::int64_t t = args.tiles_of[p].begin; t < args.tiles_of[p].end; ++t)
+      norms = merged(norms, args.tiles[t]);
+    store_norms(args, p, norms);
+  }
 }
 
 void decide(const DecideArgs& args) {
-  decide_step(args);
-  for (std::int64_t p = 0; p < args.parameters; ++p) decide_parameter(args, p);
+  double squares = 0;
+  for (std::int64_t p = 0; p < args.parameters; ++p) squares += scaled_squares(args, p);
+  decide_step(args, squares);
+}
+
+void coefficients(const CoefficientArgs& args) {
+  for (std::int64_t p = 0; p < args.parameters; ++p) set_coefficients(args, p);
 }
 
 void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end) {
@@ -115,8 +149,8 @@ void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end) {
     if (stop <= begin) continue;
     if (const auto& c = args.coefficients[args.segments[s].parameter]; c.active) {
       with_type(args.dtype, [&]<class T>(T) {
-        with_rule(args, [&](auto rule) {
-          update_loop<T, decltype(rule)::value>(args, rounded_to<Wide<T>>(c), begin, stop);
+        with_moments(args, [&](auto moments) {
+          update_loop<T, decltype(moments)::value>(args, rounded_to<Wide<T>>(c), begin, stop);
         });
       });
     }
@@ -124,23 +158,9 @@ void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end) {
   }
 }
 
-void join_master(DType dtype, const void* weights, const void* extra, float* master, std::int64_t count) {
-  with_type(dtype, [&]<class T>(T) {
-    if constexpr (kHasExtra<T>) {
-      for (std::int64_t i = 0; i < count; ++i) {
-        master[i] = join<T>(static_cast<const T*>(weights)[i], static_cast<const Extra<T>*>(extra)[i]);
-      }
-    }
-  });
-}
-
-void split_master(DType dtype, const float* master, void* weights, void* extra, std::int64_t count) {
-  with_type(dtype, [&]<class T>(T) {
-    if constexpr (kHasExtra<T>) {
-      for (std::int64_t i = 0; i < count; ++i) {
-        split<T>(master[i], static_cast<T*>(weights)[i], static_cast<Extra<T>*>(extra)[i]);
-      }
-    }
+void convert_master(const MasterArgs& args) {
+  with_type(args.dtype, [&]<class T>(T) {
+    for (std::int64_t i = 0; i < args.count; ++i) kernels::convert_master<T>(args, i);
   });
 }
 

@@ -1,7 +1,7 @@
 #include <cub/block/block_reduce.cuh>
 #include <thrust/execution_policy.h>
+#include <thrust/for_each.h>
 #include <thrust/iterator/counting_iterator.h>
-#include <thrust/transform.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -76,48 +76,87 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(PackArgs args) {
   }
 }
 
+struct Merge {
+  __device__ Norms operator()(const Norms& a, const Norms& b) const { return merged(a, b); }
+};
+
+/// The norms of all of a block's threads, on its first thread.
+__device__ Norms merge_block(const Norms& own) {
+  using Reduce = cub::BlockReduce<Norms, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  return Reduce(storage).Reduce(own, Merge());
+}
+
+/// One block for each tile.
 template <class T>
-__global__ void __launch_bounds__(kThreads) accumulate_kernel(AccumulateArgs args, double* partials) {
+__global__ void __launch_bounds__(kThreads) accumulate_kernel(AccumulateArgs args) {
   using Real = Wide<T>;
-  // A lone piece that is the shard itself only needs its norm taken.
-  const bool changes = args.pieces > 1 || (args.pieces == 1 && args.own != args.shard);
-  double squares = 0;
-  for (std::int64_t v = thread_index(); v < args.count / kLanes; v += kPartials * kThreads) {
+  // A lone piece that is the shard itself only needs its norms taken.
+  const bool changes = args.pieces > 1 || (args.pieces == 1 && (args.own != args.shard || args.scale != 1));
+  const auto scale = static_cast<Real>(args.scale);
+  const std::int64_t start = blockIdx.x * kTile;
+  const Interval tile = args.tiles != nullptr
+                            ? args.tiles[blockIdx.x]
+                            : Interval{start, start + kTile < args.count ? start + kTile : args.count};
+  Real squares = 0;
+  Real magnitudes = 0;
+  Real largest = 0;
+  for (std::int64_t v = tile.begin / kLanes + threadIdx.x; v < tile.end / kLanes; v += kThreads) {
     Vector<Real> sum{};
     if (args.add) sum = load<Real>(args.shard, v);
     for (int n = 0; n < args.pieces; ++n) {
       const auto piece = load<T>(piece_of<T>(args, (args.own_index + n) % args.pieces), v);
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) sum.lane[i] += widen(piece.lane[i]);
+      for (int i = 0; i < kLanes; ++i) sum.lane[i] += scale * widen(piece.lane[i]);
     }
     if (changes) vector_at<Real>(args.shard, v) = sum;
-    Real local = 0;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) local += sum.lane[i] * sum.lane[i];
-    squares += local;
+    for (int i = 0; i < kLanes; ++i) {
+      const Real magnitude = std::abs(sum.lane[i]);
+      squares += magnitude * magnitude;
+      magnitudes += magnitude;
+      largest = largest > magnitude ? largest : magnitude;
+    }
   }
-  using Reduce = cub::BlockReduce<double, kThreads>;
-  __shared__ typename Reduce::TempStorage storage;
-  const double block = Reduce(storage).Sum(squares);
-  if (threadIdx.x == 0) partials[blockIdx.x] = block;
+  if (args.tiles == nullptr) return;
+  const Norms block = merge_block({squares, magnitudes, largest});
+  if (threadIdx.x == 0) args.norms[blockIdx.x] = block;
 }
 
-struct StridedSum {
-  const double* values;
-  std::int64_t count;
-  std::int64_t stride;
-
-  __device__ double operator()(std::int64_t start) const {
-    double sum = 0;
-    for (std::int64_t i = start; i < count; i += stride) sum += values[i];
-    return sum;
-  }
-};
+/// One block for each parameter.
+__global__ void __launch_bounds__(kThreads) fold_kernel(FoldArgs args) {
+  const Interval tiles = args.tiles_of[blockIdx.x];
+  Norms own;
+  for (std::int64_t t = tiles.begin + threadIdx.x; t < tiles.end; t += kThreads)
+    own = merged(own, args.tiles[t]);
+  const Norms block = merge_block(own);
+  if (threadIdx.x == 0) store_norms(args, blockIdx.x, block);
+}
 
 __global__ void __launch_bounds__(kThreads) decide_kernel(DecideArgs args) {
-  if (threadIdx.x == 0) decide_step(args);
-  __syncthreads();
-  for (std::int64_t p = threadIdx.x; p < args.parameters; p += kThreads) decide_parameter(args, p);
+  Norms own;
+  for (std::int64_t p = threadIdx.x; p < args.parameters; p += kThreads)
+    own.squares += scaled_squares(args, p);
+  const Norms block = merge_block(own);
+  if (threadIdx.x == 0) decide_step(args, block.squares);
+}
+
+struct SetCoefficients {
+  CoefficientArgs args;
+  __device__ void operator()(std::int64_t parameter) const { set_coefficients(args, parameter); }
+};
+
+template <class T>
+struct ConvertMaster {
+  MasterArgs args;
+  __device__ void operator()(std::int64_t i) const { kernels::convert_master<T>(args, i); }
+};
+
+/// Calls `body` with each index below `count`. This policy does not wait for the stream.
+template <class Body>
+void for_each_index(std::int64_t count, const Body& body, cudaStream_t stream) {
+  thrust::for_each_n(thrust::cuda::par_nosync.on(stream), thrust::counting_iterator<std::int64_t>(0), count,
+                     body);
 }
 
 __device__ std::int64_t segment_at(const UpdateArgs& args, std::int64_t element) {
@@ -133,7 +172,7 @@ __device__ std::int64_t segment_at(const UpdateArgs& args, std::int64_t element)
   return low;
 }
 
-template <class T, Rule R>
+template <class T, Moments R>
 __global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
   using Real = Wide<T>;
   const std::int64_t v = thread_index();
@@ -141,26 +180,26 @@ __global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
   // These loads go first, so that they are in flight during the search.
   auto weights = load<T>(args.weights, v);
   const auto gradients = load<Real>(args.gradients, v);
-  Vector<Extra<T>> extra{};
+  Vector<Residual<T>> residual{};
   Vector<Real> first{};
   Vector<Real> second{};
-  if constexpr (kHasExtra<T>) extra = load<Extra<T>>(args.extra, v);
-  if constexpr (R != Rule::sgd) first = load<Real>(args.first, v);
-  if constexpr (R == Rule::adam) second = load<Real>(args.second, v);
+  if constexpr (kHasResidual<T>) residual = load<Residual<T>>(args.residual, v);
+  if constexpr (R != Moments::none) first = load<Real>(args.first, v);
+  if constexpr (R == Moments::both) second = load<Real>(args.second, v);
 
   const Segment& segment = args.segments[segment_at(args, v * kLanes)];
   const auto c = rounded_to<Real>(args.coefficients[segment.parameter]);
   if (!c.active) return;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
-    const Real master = join<T>(weights.lane[i], extra.lane[i]);
+    const Real master = join<T>(weights.lane[i], residual.lane[i]);
     split<T>(updated<R>(c, master, gradients.lane[i], first.lane[i], second.lane[i]), weights.lane[i],
-             extra.lane[i]);
+             residual.lane[i]);
   }
   vector_at<T>(args.weights, v) = weights;
-  if constexpr (kHasExtra<T>) vector_at<Extra<T>>(args.extra, v) = extra;
-  if constexpr (R != Rule::sgd) vector_at<Real>(args.first, v) = first;
-  if constexpr (R == Rule::adam) vector_at<Real>(args.second, v) = second;
+  if constexpr (kHasResidual<T>) vector_at<Residual<T>>(args.residual, v) = residual;
+  if constexpr (R != Moments::none) vector_at<Real>(args.first, v) = first;
+  if constexpr (R == Moments::both) vector_at<Real>(args.second, v) = second;
 }
 
 }  // namespace
@@ -181,26 +220,18 @@ void pack(const PackArgs& args, cudaStream_t stream) {
   check_launch("pack");
 }
 
-void accumulate(const AccumulateArgs& args, double* partials, cudaStream_t stream) {
+void accumulate(const AccumulateArgs& args, cudaStream_t stream) {
+  const std::int64_t tiles = args.tiles != nullptr ? args.tile_count : (args.count + kTile - 1) / kTile;
+  if (tiles == 0) return;
   with_type(args.dtype, [&](auto zero) {
-    accumulate_kernel<decltype(zero)><<<kPartials, kThreads, 0, stream>>>(args, partials);
+    accumulate_kernel<decltype(zero)><<<static_cast<unsigned>(tiles), kThreads, 0, stream>>>(args);
   });
   check_launch("accumulate");
 }
 
-void total(const double* partials, std::int64_t count, double* scratch, double* result, cudaStream_t stream) {
-  // thrust::reduce hands its result to the host, and so waits. Transforms leave it on the device,
-  // and need no temporary memory.
-  constexpr std::int64_t kFewer = 32;
-  const auto policy = thrust::cuda::par_nosync.on(stream);
-  const auto fold = [&](const double* from, std::int64_t size, double* to, std::int64_t sums) {
-    const thrust::counting_iterator<std::int64_t> start(0);
-    thrust::transform(policy, start, start + sums, to, StridedSum{from, size, sums});
-  };
-  fold(partials, count, scratch, kPartials);
-  fold(scratch, kPartials, scratch, kFewer);  // thread i alone reads and writes element i
-  fold(scratch, kFewer, result, 1);
-  check_launch("total");
+void fold(const FoldArgs& args, cudaStream_t stream) {
+  fold_kernel<<<static_cast<unsigned>(args.parameters), kThreads, 0, stream>>>(args);
+  check_launch("fold");
 }
 
 void decide(const DecideArgs& args, cudaStream_t stream) {
@@ -208,11 +239,23 @@ void decide(const DecideArgs& args, cudaStream_t stream) {
   check_launch("decide");
 }
 
+void coefficients(const CoefficientArgs& args, cudaStream_t stream) {
+  for_each_index(args.parameters, SetCoefficients{args}, stream);
+  check_launch("coefficients");
+}
+
+void convert_master(const MasterArgs& args, cudaStream_t stream) {
+  with_type(args.dtype,
+            [&](auto zero) { for_each_index(args.count, ConvertMaster<decltype(zero)>{args}, stream); });
+  check_launch("convert_master");
+}
+
 void update(const UpdateArgs& args, cudaStream_t stream) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
-    with_rule(args, [&](auto rule) {
-      update_kernel<T, decltype(rule)::value><<<blocks_for(args.count / kLanes), kThreads, 0, stream>>>(args);
+    with_moments(args, [&](auto moments) {
+      update_kernel<T, decltype(moments)::value>
+          <<<blocks_for(args.count / kLanes), kThreads, 0, stream>>>(args);
     });
   });
   check_launch("update");

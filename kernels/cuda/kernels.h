@@ -9,16 +9,12 @@
 
 namespace shardline::kernels::cuda {
 
-/// `accumulate` leaves its squared norm as this many partial sums, one for each thread block.
-constexpr int kPartials = 1024;
-
 void pack(const PackArgs& args, cudaStream_t stream);
-void accumulate(const AccumulateArgs& args, double* partials, cudaStream_t stream);
-
-/// Adds up partial sums, always in the same order. `scratch` holds `kPartials` values.
-void total(const double* partials, std::int64_t count, double* scratch, double* result, cudaStream_t stream);
-
+void accumulate(const AccumulateArgs& args, cudaStream_t stream);
+void fold(const FoldArgs& args, cudaStream_t stream);
 void decide(const DecideArgs& args, cudaStream_t stream);
+void coefficients(const CoefficientArgs& args, cudaStream_t stream);
+void convert_master(const MasterArgs& args, cudaStream_t stream);
 void update(const UpdateArgs& args, cudaStream_t stream);
 
 /// Runs on the handle's stream, and accumulates 16-bit products in fp32.

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree
 
 _DEEPEST = 64
 
@@ -35,7 +36,25 @@ def map_tensors(batch: Any, change: Callable[[Tensor, tuple[str, ...]], Tensor])
     return visit(batch, (), ())
 
 
+def _registered(value: Any) -> _pytree.NodeDef | None:
+    """How torch takes the value apart, if its type is registered with pytree.
+
+    Mappings and dataclasses are copied instead, since pytree would drop their other attributes.
+    """
+    if isinstance(value, (Mapping, list, tuple)) or dataclasses.is_dataclass(value):
+        return None
+    return _pytree.SUPPORTED_NODES.get(type(value))
+
+
 def _parts(value: Any) -> list[tuple[Any, Any]]:
+    if node := _registered(value):
+        if node.flatten_with_keys_fn is None:
+            return list(enumerate(node.flatten_fn(value)[0]))
+        named = node.flatten_with_keys_fn(value)[0]
+        return [
+            (getattr(key, "name", getattr(key, "key", index)), part)
+            for index, (key, part) in enumerate(named)
+        ]
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -50,6 +69,9 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
+    if node := _registered(value):
+        parts = [changed.get(key, part) for key, part in _parts(value)]
+        return node.unflatten_fn(parts, node.flatten_fn(value)[1])
     if isinstance(value, tuple):
         if hasattr(value, "_replace"):
             return value._replace(**changed)

@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import Enum
 from os import PathLike
 
 import torch
@@ -62,42 +63,47 @@ class Profile:
     def write_trace(self, file: str | PathLike[str], /) -> None: ...
     def write_html(self, file: str | PathLike[str], /) -> None: ...
 
+class Rule(Enum):
+    fused = 0
+    by_slice = 1
+    by_tensor = 2
+
+class Algorithm(Enum):
+    sgd = 0
+    adam = 1
+    adamw = 2
+
 class Hyper:
-    def __init__(
-        self,
-        lr: float,
-        weight_decay: float,
-        beta1: float = 0,
-        beta2: float = 0,
-        eps: float = 0,
-        momentum: float = 0,
-        dampening: float = 0,
-        adam: bool = False,
-        decoupled: bool = False,
-        nesterov: bool = False,
-        maximize: bool = False,
-    ) -> None: ...
+    algorithm: Algorithm
+    lr: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    eps: float
+    momentum: float
+    dampening: float
+    nesterov: bool
+    maximize: bool
+
+class Options:
+    stage: int
+    precision: str
+    max_grad_norm: float | None
+    bucket_bytes: int
+    overlap: str
+    timeout: float
+    ignore: list[str]
+    audit_steps: int
+    reduce_in_fp32: bool
 
 class ForwardScope:
     def close(self) -> None: ...
 
 class Engine:
     max_grad_norm: float | None
+    last: bool
     def __init__(
-        self,
-        model: object,
-        optimizer: object,
-        world: World,
-        stage: int,
-        precision: str,
-        max_grad_norm: float | None,
-        bucket_bytes: int,
-        overlap: str,
-        timeout: float,
-        ignore: list[str],
-        audit_steps: int,
-        reduce_in_fp32: bool,
-        /,
+        self, model: object, optimizers: Sequence[object], world: World, options: Options, /
     ) -> None: ...
     def begin_forward(self) -> ForwardScope: ...
     def place(self, tensor: Tensor, field: str, /) -> Tensor: ...
@@ -109,11 +115,11 @@ class Engine:
         differentiate: Callable[[Tensor | None], None],
         /,
     ) -> None: ...
-    def step(self) -> StepResult: ...
+    def step(self, optimizer: int | None, expects_overflow: bool, /) -> StepResult: ...
     def note(self, message: str, placement: bool, /) -> None: ...
-    def save(self, folder: str | PathLike[str], extra: str, refusal: str, /) -> None: ...
-    def load(self, folder: str | PathLike[str], /) -> str: ...
-    def export_weights(self, file: str | PathLike[str], /) -> None: ...
+    def whole_state(self, optimizer: int, /) -> list[tuple[Tensor, int, str, dict[str, Tensor]]]: ...
+    def master_weights(self) -> list[tuple[str, Tensor]]: ...
+    def rule(self, optimizer: int, /) -> str: ...
     def memory(self) -> Memory: ...
     def start_profile(self) -> None: ...
     def finish_profile(self) -> Profile: ...
@@ -121,10 +127,13 @@ class Engine:
     def wait_for_parameters(self) -> None: ...
     def drain(self) -> None: ...
     def ignore(self, tensor: Tensor, /) -> None: ...
-    def set_last(self, last: bool, /) -> None: ...
 
 def join(devices: str, share: bool, timeout: float, group: tuple[Store, int, int] | None, /) -> World: ...
 def estimate(count: int, ranks: int, stage: int, precision: str, bucket_bytes: int, /) -> Memory: ...
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
+def parse_bytes(name: str, text: str, /) -> int: ...
+def save(engine: Engine, folder: str | PathLike[str], extra: str, refusal: str, /) -> None: ...
+def load(engine: Engine, folder: str | PathLike[str], /) -> str: ...
+def export_weights(engine: Engine, file: str | PathLike[str], /) -> None: ...
 def load_weights(model: object, source: str | PathLike[str], /) -> None: ...
 def read_extra(folder: str | PathLike[str], /) -> str: ...

@@ -2,10 +2,9 @@
 
 import atexit
 import contextlib
-import operator
 import weakref
-from collections.abc import Iterable, Iterator
-from os import PathLike
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,20 +12,23 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _core, _extra
+from . import _core
 from ._batch import map_tensors
+from ._checkpoints import CheckpointCalls
 from ._model import ModelAdapter
-from ._optimizer import OptimizerAdapter, StepHook
+from ._optimizer import OptimizerAdapter
+from ._options import byte_count, engine_options, precision_name, whole_number
 from ._profile import Profile
+from ._takeover import Takeover
 from ._world import describe, init
 
 Batch = TypeVar("Batch")
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = str | torch.dtype
 
 _live: "weakref.WeakSet[ShardedEngine]" = weakref.WeakSet()
 
 
-class ShardedEngine(nn.Module):
+class ShardedEngine(CheckpointCalls, nn.Module):
     """Trains `model` with its optimizer state (stage 1), and gradients (stage 2), partitioned.
 
     Collective. Moves the model to the rank's device, and starts all ranks from rank 0's weights.
@@ -36,14 +38,14 @@ class ShardedEngine(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         stage: int = 2,
         precision: Precision = "fp32",
         max_grad_norm: float | None = None,
-        bucket_bytes: int | None = None,
+        bucket_bytes: int | str | None = None,
         overlap: Literal["none", "backward", "full"] = "backward",
-        timeout: float = 600,
-        ignore: Iterable[str] = (),
+        timeout: float | timedelta = 600,
+        ignore: Iterable[str | nn.Module | Tensor] | None = (),
         audit_steps: int = 2,
         reduce_in_fp32: bool = False,
     ) -> None:
@@ -56,26 +58,31 @@ class ShardedEngine(nn.Module):
             )
         self.world = init()
         self.module = model
-        self.optimizer = optimizer
+        self.optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
+        if not self.optimizers:
+            raise ValueError("The list of optimizers is empty. Pass at least one.")
+        self.optimizer = self.optimizers[0]
         self.training = model.training
-        self._ignored = [ignore] if isinstance(ignore, str) else list(ignore)
-        self._defers_gathers = overlap == "full"
-        self._adapters = (ModelAdapter(model), OptimizerAdapter(optimizer))
-        self._core = _core.Engine(
-            *self._adapters,
-            self.world._core,
-            _whole_number("stage", stage),
-            str(precision),
-            None if max_grad_norm is None else float(max_grad_norm),
-            _whole_number("bucket_bytes", bucket_bytes or 0),
-            str(overlap),
-            float(timeout),
-            self._ignored,
-            _whole_number("audit_steps", audit_steps),
-            reduce_in_fp32,
+        options = engine_options(
+            model,
+            stage=stage,
+            precision=precision,
+            max_grad_norm=max_grad_norm,
+            bucket_bytes=bucket_bytes,
+            overlap=overlap,
+            timeout=timeout,
+            ignore=ignore,
+            audit_steps=audit_steps,
+            reduce_in_fp32=reduce_in_fp32,
         )
-        self._results: list[_core.StepResult] = []
-        StepHook(optimizer, self._take_step)
+        self._ignored = options.ignore
+        self._defers_gathers = options.overlap == "full"
+        self._model_adapter = ModelAdapter(model)
+        self._optimizer_adapters = [OptimizerAdapter(each, self.world.device) for each in self.optimizers]
+        self._core = _core.Engine(self._model_adapter, self._optimizer_adapters, self.world._core, options)
+        self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
+        for index, each in enumerate(self.optimizers):
+            Takeover(each, self, index)
         _live.add(self)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
@@ -110,28 +117,59 @@ class ShardedEngine(nn.Module):
             _report(self._core, error)
             raise
 
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """As in DDP: while it is False, a plain `loss.backward()` has `last=False`."""
+        return self._core.last
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, required: bool) -> None:
+        self._core.last = bool(required)
+
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """As in DDP: a plain `loss.backward()` inside it has `last=False`."""
-        self._core.set_last(False)
+        before, self._core.last = self._core.last, False
         try:
             yield
         finally:
-            self._core.set_last(True)
+            self._core.last = before
 
     def step(self) -> _core.StepResult:
-        """Collective. Clips, updates, and clears the gradients."""
-        self._results.clear()
-        self.optimizer.step()
-        if not self._results:
+        """Collective. Clips, updates with every optimizer, and clears the gradients."""
+        self._joint_steps.append(joint := _JointStep())
+        try:
+            self.optimizer.step()
+        finally:
+            self._joint_steps.pop()
+        if joint.result is None:
             raise _core.Error("step(): a newer engine has taken over this engine's optimizer. Use that one.")
-        return self._results.pop()
+        return joint.result
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
-    def _take_step(self) -> None:
-        self._results[:] = [self._core.step()]
+    def _take_step(
+        self, index: int, arguments: tuple[tuple[Any, ...], dict[str, Any]], unscaled: bool
+    ) -> None:
+        """Runs inside an optimizer's `step()`, so that its hooks and schedulers see a step."""
+        self._optimizer_adapters[index].arguments = arguments
+        if not self._joint_steps:
+            self._core.step(index, unscaled)
+        elif index + 1 < len(self.optimizers):
+            # The calls nest, so that all the hooks run before or after the one update.
+            self.optimizers[index + 1].step()
+            return
+        else:
+            self._joint_steps[-1].result = self._core.step(None, unscaled)
         if self._defers_gathers:
             _guard_against_compiled_reads(self)
+
+    @property
+    def rules(self) -> list[str]:
+        """How each optimizer's update is divided among the ranks: "fused", "by slice" or "by tensor"."""
+        return [self._core.rule(index) for index in range(len(self.optimizers))]
+
+    def master_weights(self) -> dict[str, Tensor]:
+        """Collective. The model's state dict in host memory, with the fp32 master weights."""
+        return dict(self._core.master_weights())
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -140,22 +178,6 @@ class ShardedEngine(nn.Module):
     @max_grad_norm.setter
     def max_grad_norm(self, norm: float | None) -> None:
         self._core.max_grad_norm = norm
-
-    def save(self, folder: str | PathLike[str], extra: object = None) -> None:
-        """Collective. Replaces the checkpoint in `folder` atomically. Rank 0's `extra` is kept."""
-        try:
-            text, refusal = _extra.dumps(extra), ""
-        except TypeError as error:
-            text, refusal = "", str(error)
-        self._core.save(folder, text, refusal)
-
-    def load(self, folder: str | PathLike[str]) -> Any:
-        """Collective. Returns what was saved as `extra`."""
-        return _extra.loads(self._core.load(folder))
-
-    def export(self, file: str | PathLike[str]) -> None:
-        """Collective. Writes the model as one ordinary .safetensors file."""
-        self._core.export_weights(file)
 
     def memory(self) -> _core.Memory:
         """The bytes that the engine holds on this rank."""
@@ -188,6 +210,12 @@ class ShardedEngine(nn.Module):
         )
 
 
+class _JointStep:
+    """An `engine.step()` that is in progress."""
+
+    result: _core.StepResult | None = None
+
+
 def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Where torch.compile(engine) starts to trace. It would start in no frame of torch.nn's own."""
     return model(*args, **kwargs)
@@ -216,12 +244,8 @@ class _Guarded:
 
 
 def _report(core: _core.Engine, error: Exception) -> None:
-    """Tells the other ranks of `error`, and raises it as ours if torch has passed it on as its own."""
-    message = str(error)
-    core.note(describe(error), message.startswith("PlacementError on rank"))
-    for kind in (_core.PlacementError, _core.RankError):
-        if not isinstance(error, kind) and message.startswith(f"{kind.__name__} on rank"):
-            raise kind(message).with_traceback(error.__traceback__) from None
+    """Tells the other ranks of `error`, in case this rank stops on it."""
+    core.note(describe(error), isinstance(error, _core.PlacementError))
 
 
 def _guard_against_compiled_reads(engine: ShardedEngine) -> None:
@@ -245,33 +269,18 @@ def _finish_collectives() -> None:
         engine._core.drain()
 
 
-def _whole_number(name: str, value: Any) -> int:
-    try:
-        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        raise ValueError(f"{name} must be a whole number, not {value!r}") from None
-
-
 def estimate(
     count: float,
     ranks: int = 1,
     stage: int = 2,
     precision: Precision = "fp32",
-    bucket_bytes: int | None = None,
+    bucket_bytes: int | str | None = None,
 ) -> _core.Memory:
     """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training."""
     return _core.estimate(
-        _whole_number("count", count),
-        _whole_number("ranks", ranks),
-        _whole_number("stage", stage),
-        precision,
-        _whole_number("bucket_bytes", bucket_bytes or 0),
+        whole_number("count", count),
+        whole_number("ranks", ranks),
+        whole_number("stage", stage),
+        precision_name(precision),
+        byte_count("bucket_bytes", bucket_bytes),
     )
-
-
-def load_weights(model: nn.Module, source: str | PathLike[str]) -> None:
-    """Copies the weights of a .safetensors file or a checkpoint folder into `model`.
-
-    Local, and needs no engine. Nothing changes unless every name and shape fits.
-    """
-    _core.load_weights(ModelAdapter(model), source)

@@ -102,6 +102,15 @@ class ModelAdapter:
                 raise ValueError(f"{name} is lazy and has no shape yet. Run one forward before wrapping.")
         return parameters, buffers
 
+    def paths_of(self, part: object) -> list[str]:
+        """Of a submodule, a parameter or a buffer."""
+        modules = [
+            prefix.removesuffix(".") for prefix, module in _modules(self._model) if module is part and prefix
+        ]
+        return modules or [
+            name for kind in self.named_tensors() for name, tensor, _ in kind if tensor is part
+        ]
+
     def loose(self) -> list[Loose]:
         modules = list(_modules(self._model))
         seen = {id(module) for _, module in modules} | {id(t) for kind in self.tensors() for t in kind}

@@ -1,89 +1,174 @@
-"""What the engine asks of a torch.optim optimizer, and how its step() becomes the engine's."""
+"""What the engine asks of a torch.optim optimizer."""
 
 import contextlib
+import inspect
 import json
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, Optimizer
 
 from . import _core, _extra
+from ._local import LocalOptimizer, LocalTensors
+from ._state import FusedState, ShownState, StateRow, UserState
+from ._trial import Verdict, refusal, try_out
 
 # These describe the group's members or PyTorch's implementation, not the update.
 _NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable"})
+# Entries of `optimizer.state` that belong to no parameter travel with the first group's settings.
+_SHARED_STATE = "__state__"
+
+
+def _can_fuse(optimizer: Optimizer) -> bool:
+    """Whether its update is the stock one of Adam, AdamW or SGD, as in a subclass that only sets options."""
+    stock = next((kind for kind in (Adam, SGD) if isinstance(optimizer, kind)), None)
+    return (
+        stock is not None
+        and all(
+            inspect.unwrap(getattr(type(optimizer), method)) is inspect.unwrap(getattr(stock, method))
+            for method in ("step", "_init_group")
+        )
+        and not any(group.get("amsgrad") for group in optimizer.param_groups)
+    )
 
 
 class OptimizerAdapter:
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._optimizer = optimizer
+        self._device = device
+        self._fused = _can_fuse(optimizer)
+        self._verdict: Verdict | None = None
+        self._tried_on = 0
+        self._shown: ShownState = FusedState(optimizer)
+        self._local: LocalOptimizer | None = None
+        #: What the user passed to the `step()` that is in progress, but for the closure.
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+
+    def name(self) -> str:
+        if not self._fused:
+            return type(self._optimizer).__name__
+        if isinstance(self._optimizer, SGD):
+            return "SGD"
+        return "AdamW" if self._optimizer.param_groups[0]["decoupled_weight_decay"] else "Adam"
+
+    def rule(self) -> _core.Rule:
+        if not isinstance(self._optimizer, Optimizer):
+            kind = type(self._optimizer).__name__
+            raise ValueError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {kind}")
+        if self._fused:
+            return _core.Rule.fused
+        if self._verdict is None:
+            self._verdict = try_out(self._optimizer, self._device)
+            self._shown = UserState(self._optimizer, self._verdict, self._device)
+            self._local = LocalOptimizer(self._optimizer)
+        elif self._tried_on != self.membership():
+            now = try_out(self._optimizer, self._device)
+            if self._verdict.by_slice and not now.by_slice:
+                raise refusal(
+                    self._optimizer,
+                    "its new group needs whole tensors, and its state is in slices",
+                    "Wrap the model again.",
+                )
+            self._verdict.keys.update(now.keys)
+            self._verdict.slots.update(now.slots)
+        self._tried_on = self.membership()
+        return _core.Rule.by_slice if self._verdict.by_slice else _core.Rule.by_tensor
+
+    def membership(self) -> int:
+        return abs(hash(tuple([id(p) for group in self._optimizer.param_groups for p in group["params"]])))
 
     def groups(self) -> list[tuple[_core.Hyper, list[Tensor]]]:
-        if type(self._optimizer) not in (Adam, AdamW, SGD):
-            kind = type(self._optimizer)
-            raise ValueError(
-                f"{kind.__module__}.{kind.__name__} is not supported. Use torch.optim's Adam, AdamW or SGD."
-            )
         return [(self._hyper(group), group["params"]) for group in self._optimizer.param_groups]
 
     def _hyper(self, group: dict[str, Any]) -> _core.Hyper:
-        for option in ("amsgrad", "differentiable"):
-            if group.get(option):
-                raise ValueError(f"{option}=True is not supported. Turn it off.")
-        lr, decay, maximize = float(group["lr"]), float(group["weight_decay"]), bool(group["maximize"])
+        if group.get("differentiable"):
+            raise ValueError("differentiable=True is not supported. Turn it off.")
+        hyper = _core.Hyper()
+        hyper.lr = float(group.get("lr") or 0)
+        if not self._fused:
+            return hyper
+        if group.get("amsgrad"):
+            raise ValueError("amsgrad was turned on after wrapping. Set it from the start.")
+        hyper.weight_decay, hyper.maximize = float(group["weight_decay"]), bool(group["maximize"])
         if isinstance(self._optimizer, SGD):
-            momentum, dampening = float(group["momentum"]), float(group["dampening"])
-            return _core.Hyper(
-                lr,
-                decay,
-                momentum=momentum,
-                dampening=dampening,
-                nesterov=bool(group["nesterov"]),
-                maximize=maximize,
+            hyper.momentum, hyper.dampening = float(group["momentum"]), float(group["dampening"])
+            hyper.nesterov = bool(group["nesterov"])
+        else:
+            hyper.algorithm = (
+                _core.Algorithm.adamw if group["decoupled_weight_decay"] else _core.Algorithm.adam
             )
-        beta1, beta2 = map(float, group["betas"])
-        decoupled = bool(group["decoupled_weight_decay"])
-        return _core.Hyper(
-            lr, decay, beta1, beta2, float(group["eps"]), adam=True, decoupled=decoupled, maximize=maximize
-        )
-
-    def state(self) -> list[tuple[Tensor, int, Tensor | None, Tensor | None]]:
-        return [
-            (
-                parameter,
-                int(held.get("step", 1)),
-                held.get("exp_avg", held.get("momentum_buffer")),
-                held.get("exp_avg_sq"),
-            )
-            for parameter, held in self._optimizer.state.items()
-            if held
-        ]
-
-    def clear_state(self) -> None:
-        self._optimizer.state.clear()
+            hyper.beta1, hyper.beta2 = map(float, group["betas"])
+            hyper.eps = float(group["eps"])
+        return hyper
 
     def settings(self) -> str:
-        groups: list[dict[str, object]] = []
-        for group in self._optimizer.param_groups:
-            groups.append({})
+        groups = [dict(group) for group in self._optimizer.param_groups]
+        if not self._fused and (
+            shared := {k: v for k, v in self._optimizer.state.items() if not isinstance(k, Tensor)}
+        ):
+            groups[0][_SHARED_STATE] = shared
+        encoded: list[dict[str, object]] = []
+        for group in groups:
+            encoded.append({})
             for key in filter(lambda key: isinstance(key, str) and key not in _NOT_SETTINGS, group):
                 # A user's own entry may be any object. It is no input of the update.
                 with contextlib.suppress(TypeError):
-                    groups[-1][key] = _extra.encode(_as_numbers(group[key]))
-        return json.dumps(groups)
+                    encoded[-1][key] = _extra.encode(_as_numbers(group[key]))
+        return json.dumps(encoded)
 
     def set_settings(self, text: str, dry_run: bool) -> None:
+        filled: dict[int, object] = {}
         for group, saved in zip(self._optimizer.param_groups, json.loads(text), strict=True):
             settings = {key: _extra.decode(value) for key, value in saved.items() if key not in _NOT_SETTINGS}
+            shared = settings.pop(_SHARED_STATE, {})
             self._hyper(group | settings)
-            for key, value in () if dry_run else settings.items():
+            if dry_run:
+                continue
+            self._optimizer.state.update(shared)
+            for key, value in settings.items():
                 present = group.get(key)
-                if isinstance(present, Tensor) and present.numel() == 1:
-                    present.fill_(value)
-                else:
+                if not isinstance(present, Tensor) or present.numel() != 1:
                     group[key] = tuple(value) if isinstance(present, tuple) else value
+                elif filled.setdefault(id(present), value) == value:
+                    present.fill_(value)
+                else:  # groups that share the tensor here had values of their own in the saved run
+                    group[key] = torch.full_like(present, value)
+
+    def state(self) -> list[StateRow]:
+        return self._shown.read()
+
+    def state_may_be_edited(self) -> bool:
+        return self._shown.may_be_edited()
+
+    def show_state(self, rows: list[StateRow]) -> None:
+        for row in rows:
+            self._shown.show(row)
+
+    def show_steps(self, parameters: list[Tensor], steps: list[int]) -> None:
+        self._shown.show_steps(parameters, steps)
+
+    def entry_of(self, row: StateRow) -> dict[str, Any]:
+        """What a plain optimizer would hold for the parameter."""
+        return self._shown.decode(row)
+
+    def _user_class(self) -> tuple[LocalOptimizer, UserState]:
+        assert self._local is not None and isinstance(self._shown, UserState), (
+            "the fused rule runs no class of the user's"
+        )
+        return self._local, self._shown
+
+    def step_local(self, tensors: list[LocalTensors]) -> list[tuple[Tensor, StateRow]]:
+        local, shown = self._user_class()
+        weights = local.step(tensors, *self.arguments)
+        return [(weight, shown.encode(p, local.dense_state(p))) for p, weight in weights.items()]
+
+    def set_local_state(self, row: StateRow) -> None:
+        local, shown = self._user_class()
+        local.state[row[0]] = shown.decode(row, local.state.get(row[0]))
+
+    def require_portable_state(self) -> None:
+        self._shown.require_portable()
 
 
 def _as_numbers(value: object) -> object:
@@ -91,45 +176,3 @@ def _as_numbers(value: object) -> object:
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
     return [_as_numbers(part) for part in value] if isinstance(value, tuple) else value
-
-
-class StepHook:
-    """Runs the engine's step inside `optimizer.step()`, so that schedulers and hooks see a step.
-
-    The engine clears every `p.grad`, so the stock code that follows finds nothing to do.
-    """
-
-    def __init__(self, optimizer: Optimizer, step: Callable[[], None]) -> None:
-        for earlier in list(optimizer._optimizer_step_pre_hooks.values()):
-            if isinstance(earlier, StepHook):
-                earlier.remove()
-        self._step = weakref.WeakMethod(step)
-        self._handles = (
-            optimizer.register_step_pre_hook(self),
-            optimizer.register_state_dict_pre_hook(self._refuse_state_dict),
-        )
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def __call__(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if (step := self._step()) is None:
-            raise _core.Error(
-                "This optimizer's ShardedEngine was dropped, and its state with it. "
-                "Keep a reference to the engine, or make a new optimizer."
-            )
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        step()
-        return args[:1], {"closure": lambda: loss}
-
-    @staticmethod
-    def _refuse_state_dict(optimizer: Optimizer) -> None:
-        raise _core.Error(
-            "optimizer.state_dict() would be empty: the state is partitioned across the ranks. "
-            "Use engine.save(folder) and engine.load(folder)."
-        )

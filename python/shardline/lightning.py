@@ -20,7 +20,8 @@ except ImportError as error:
 
 from . import _core, _extra
 from ._batch import map_tensors
-from ._engine import ShardedEngine, _Guarded, load_weights
+from ._checkpoints import load_weights
+from ._engine import ShardedEngine, _Guarded
 from ._world import init
 
 __all__ = ["ShardlineStrategy"]

@@ -1,5 +1,5 @@
 // The engine's kernels and collectives on the simulator: the CPU's, with their accesses declared.
-#include <numeric>
+#include <span>
 
 #include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
@@ -32,34 +32,52 @@ class SimulatedKernels final : public Kernels {
     kernels::cpu::pack(a);
   }
 
-  void run_accumulate(const kernels::AccumulateArgs& a, double* partials) override {
+  void run_accumulate(const kernels::AccumulateArgs& a) override {
     begin_kernel(device(), "accumulate");
     for (int r = 0; r < a.pieces; ++r) {
       kernels::with_type(a.dtype,
                          [&]<class T>(T) { reads(kernels::piece_of<T>(a, r), a.count * size_of(a.dtype)); });
     }
     writes(a.shard, a.count * size_of(kernels::wide_of(a.dtype)));
-    writes(partials, sizeof(double));
-    *partials = kernels::cpu::accumulate(a);
+    reads(a.tiles, bytes_of(a.tiles, a.tile_count));
+    writes(a.norms, bytes_of(a.norms, a.tile_count));
+    kernels::cpu::accumulate(a);
   }
 
-  void run_total(const View& partials, const View& scratch, double* result) override {
-    begin_kernel(device(), "total");
-    reads(partials.data, partials.bytes());
-    writes(scratch.data, scratch.bytes());
-    writes(result, sizeof(double));
-    *result = std::accumulate(partials.get<double>(), partials.get<double>() + partials.count, 0.0);
+  void run_fold(const kernels::FoldArgs& a) override {
+    begin_kernel(device(), "fold");
+    reads(a.tiles_of, bytes_of(a.tiles_of, a.parameters));
+    for (const auto& [begin, end] : std::span(a.tiles_of, a.parameters))
+      reads(a.tiles + begin, bytes_of(a.tiles, end - begin));
+    writes(a.norms, bytes_of(a.norms, 3 * a.parameters));
+    kernels::cpu::fold(a);
   }
 
   void run_decide(const kernels::DecideArgs& a) override {
     begin_kernel(device(), "decide");
-    reads(a.squares, bytes_of(a.squares, a.ranks * kernels::kPack));
+    for (const double* values : {a.squares, a.factors}) reads(values, bytes_of(values, a.parameters));
+    reads(a.loss_scale, sizeof(double));
+    writes(a.control, bytes_of(a.control, 1));
+    kernels::cpu::decide(a);
+  }
+
+  void run_coefficients(const kernels::CoefficientArgs& a) override {
+    begin_kernel(device(), "coefficients");
+    reads(a.control, bytes_of(a.control, 1));
+    reads(a.factors, bytes_of(a.factors, a.parameters));
     reads(a.groups, bytes_of(a.groups, 1));
     reads(a.group_of, bytes_of(a.group_of, a.parameters));
-    writes(a.control, bytes_of(a.control, 1));
     writes(a.steps, bytes_of(a.steps, a.parameters));
     writes(a.coefficients, bytes_of(a.coefficients, a.parameters));
-    kernels::cpu::decide(a);
+    kernels::cpu::coefficients(a);
+  }
+
+  void run_convert_master(const kernels::MasterArgs& a) override {
+    begin_kernel(device(), "convert_master");
+    access(a.master, bytes_of(a.master, a.count), a.to_master);
+    access(a.weights, a.count * size_of(a.dtype), !a.to_master);
+    access(a.residual, a.count * kernels::residual_size_of(a.dtype), !a.to_master);
+    kernels::cpu::convert_master(a);
   }
 
   void run_update(const kernels::UpdateArgs& a) override {
@@ -69,7 +87,7 @@ class SimulatedKernels final : public Kernels {
     reads(a.segments, bytes_of(a.segments, a.segment_count));
     reads(a.coefficients, bytes_of(a.coefficients, 1));
     writes(a.weights, a.count * size_of(a.dtype));
-    writes(a.extra, a.count * kernels::extra_size_of(a.dtype));
+    writes(a.residual, a.count * kernels::residual_size_of(a.dtype));
     writes(a.first, wide);
     writes(a.second, wide);
     kernels::cpu::update(a, 0, a.count);
@@ -91,10 +109,11 @@ class SimulatedGroup final : public Group {
   void reduce_scatter(const View& whole, const Sum& sum) override {
     begin_kernel(device_, "reduce_scatter");
     reads(whole.data, whole.bytes());
-    for (const View& view : {whole.shard(team_.rank(), team_.size()), sum.shard, sum.partials}) {
+    reads(sum.tiles.data, sum.tiles.bytes());
+    for (const View& view : {whole.shard(team_.rank(), team_.size()), sum.shard, sum.norms}) {
       writes(view.data, view.bytes());
     }
-    host_->reduce_scatter(host(whole), {host(sum.shard), sum.add, host(sum.partials)});
+    host_->reduce_scatter(host(whole), {host(sum.shard), sum.add, host(sum.tiles), host(sum.norms)});
   }
 
   void all_gather(const View& whole) override {
@@ -109,11 +128,31 @@ class SimulatedGroup final : public Group {
     host_->broadcast(host(bytes));
   }
 
+  void all_reduce(const View& values, std::int64_t maxima) override {
+    begin_kernel(device_, "all_reduce");
+    writes(values.data, values.bytes());
+    host_->all_reduce(host(values), maxima);
+  }
+
+  void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
+    begin_kernel(device_, "all_to_all");
+    host_->all_to_all(host(sends, false), host(receives, true));
+  }
+
+  void reserve(std::int64_t bytes) override { host_->reserve(bytes); }
   [[nodiscard]] std::string_view name() const override { return "a simulated link"; }
   [[nodiscard]] std::int64_t scratch_bytes() const override { return 0; }
 
  private:
-  static View host(const View& view) { return View::of(on_host(view.tensor())); }
+  static View host(const View& view) { return view.defined() ? View::of(on_host(view.tensor())) : view; }
+
+  static std::vector<Transfer> host(std::vector<Transfer> transfers, bool written) {
+    for (Transfer& transfer : transfers) {
+      access(transfer.bytes.data, transfer.bytes.bytes(), written);
+      transfer.bytes = host(transfer.bytes);
+    }
+    return transfers;
+  }
 
   Team team_;
   c10::Device device_;

@@ -24,7 +24,7 @@ void touch(const at::Tensor& tensor, bool writes) {
   if (!is_simulated(tensor) || tensor.numel() == 0) return;
   const auto extent =
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
-  access(tensor.const_data_ptr(), static_cast<std::int64_t>(extent), writes);
+  access(writes ? tensor.data_ptr() : tensor.const_data_ptr(), static_cast<std::int64_t>(extent), writes);
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -146,7 +146,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 at::Tensor on_host(const at::Tensor& tensor) {
   if (!is_simulated(tensor)) return tensor;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
-  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  // The const accessor keeps a read from looking like a write to the engine.
+  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.scalar_type());
 }
 
 void register_operators() {

@@ -1,0 +1,91 @@
+#include "engine/backward/running_backward.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+namespace shardline {
+namespace {
+
+namespace autograd = torch::autograd;
+
+std::mutex latest_mutex;
+std::weak_ptr<RunningBackward> latest;
+
+/// Autograd's hold on a backward. A graph that throws drops its callbacks without running them, and
+/// the other ranks are waiting for this rank's buckets.
+struct Ticket {
+  explicit Ticket(std::shared_ptr<RunningBackward> backward) : backward(std::move(backward)) {}
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+  ~Ticket() {
+    try {
+      if (backward) backward->finish(true);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the graph's own error is on its way to the user
+    }
+  }
+
+  std::shared_ptr<RunningBackward> backward;
+};
+
+void finish_with_graph(std::shared_ptr<RunningBackward> backward) {
+  autograd::Engine::get_default_engine().queue_callback(
+      [ticket = std::make_shared<Ticket>(std::move(backward))] {
+        std::shared_ptr<RunningBackward> backward = std::move(ticket->backward);
+        const auto outer = autograd::get_current_node();
+        if (!outer) return backward->finish(false);
+        // Reentrant checkpointing runs a graph inside a node of the outer one, which is yet to end.
+        outer->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
+            [inner = std::make_shared<Ticket>(std::move(backward))](
+                const autograd::variable_list& outputs, const autograd::variable_list& /*inputs*/) {
+              if (inner->backward) finish_with_graph(std::move(inner->backward));
+              return outputs;
+            }));
+      });
+}
+
+}  // namespace
+
+std::shared_ptr<RunningBackward> RunningBackward::start() {
+  auto backward = std::make_shared<RunningBackward>();
+  const std::scoped_lock lock(latest_mutex);
+  latest = backward;
+  return backward;
+}
+
+std::shared_ptr<RunningBackward> RunningBackward::current() {
+  const std::scoped_lock lock(latest_mutex);
+  const auto backward = latest.lock();
+  return backward && !backward->finished_ ? backward : nullptr;
+}
+
+void RunningBackward::finish_abandoned() {
+  const auto backward = current();
+  if (backward && backward->owned_by_graph_ && autograd::get_current_graph_task_id() < 0)
+    backward->finish(true);
+}
+
+void RunningBackward::join(std::int64_t place, const std::shared_ptr<Member>& member) {
+  const std::scoped_lock lock(mutex_);
+  members_[place] = member;
+}
+
+void RunningBackward::finish(bool threw) {
+  const std::scoped_lock lock(mutex_);
+  std::exception_ptr first_error;
+  for (const auto& [place, member] : std::exchange(members_, {})) {
+    try {
+      if (const auto alive = member.lock()) alive->finish_pass(threw);
+    } catch (...) {
+      if (!first_error) first_error = std::current_exception();
+    }
+  }
+  finished_ = true;
+  if (first_error) std::rethrow_exception(first_error);
+}
+
+void RunningBackward::finish_with_graph() {
+  owned_by_graph_ = true;
+  shardline::finish_with_graph(shared_from_this());
+}
+
+}  // namespace shardline

@@ -1,0 +1,185 @@
+#include <ATen/ops/empty.h>
+
+#include "engine/optim/local_rule.h"
+
+namespace shardline {
+namespace {
+
+/// A parameter's state as its updater tells the other ranks of it.
+struct Announcement {
+  int parameter = 0;
+  std::int64_t steps = 0;
+  std::string values;
+  std::vector<std::string> names;
+  std::vector<TensorLayout> slots;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.parameter, self.steps, self.values, self.names, self.slots);
+  }
+};
+
+/// The work of an update that multiplies the tensor by itself as a matrix, as Muon's and Shampoo's do.
+double cost_of(const Parameter& parameter) {
+  const auto count = static_cast<double>(parameter.tensor.numel());
+  if (parameter.sizes.size() < 2 || count == 0) return count;
+  const auto rows = static_cast<double>(parameter.sizes.front());
+  return count * std::min(rows, count / rows);
+}
+
+/// Each tensor has one updater, which keeps all of its state. The gradient and the master weights
+/// travel there from their shards, and the new weights travel back. The shards stay as they are.
+class TensorRule final : public LocalRule {
+ public:
+  explicit TensorRule(const Parts& parts)
+      : LocalRule(parts), table_(parts.table), loads_(parts.table.plan().ranks()) {}
+
+  /// Gives the costliest tensor to the rank with the least work, and so on. Frozen ones go last.
+  void grow() override {
+    LocalRule::grow();
+    std::vector<int> added;
+    for (auto p = static_cast<int>(updaters_.size()); p < table_.count(); ++p) {
+      if (table_[p].optimizer == parts_.optimizer) added.push_back(p);
+    }
+    updaters_.resize(table_.count(), -1);
+    std::ranges::stable_sort(added, std::greater(), [&](int p) {
+      return std::pair(table_[p].tensor.requires_grad(), cost_of(table_[p]));
+    });
+    for (const int p : added) {
+      const auto least = std::ranges::min_element(loads_);
+      updaters_[p] = static_cast<int>(least - loads_.begin());
+      *least += cost_of(table_[p]);
+    }
+  }
+
+  void update(const Step& step) override {
+    const std::vector<double> scales = gradient_scales(step);
+    if (scales.empty()) return;
+    std::vector<LocalParameter> parameters = collect(step.parameters, scales);
+    const std::map<int, at::Tensor> weights = step_local(parameters);
+    parameters.clear();
+    scatter(step.parameters, weights);
+    for (const int b : step.buckets) step.publish(b);
+    announce(weights);
+  }
+
+  [[nodiscard]] ShardedTensor slot(int p, const std::string& name) const override {
+    const TensorLayout& layout = layouts_[p].slots.at(name);
+    const std::int64_t count = c10::multiply_integers(layout.sizes);
+    if (!is_mine(p) || count == 0) return ShardedTensor::over(layout, {}, {});
+    ShardedTensor values =
+        ShardedTensor::over(layout, {{0, count}}, {flattened(local_[p].slots.at(name), layout.dim_order)});
+    // The user's class may keep a tensor on the host.
+    values.read = [read = values.read, device = parts_.kernels.device()](Run part) {
+      return read(part).to(device);
+    };
+    return values;
+  }
+
+  void reset(int p, const StateLayout& layout) override {
+    layouts_[p] = widened(p, layout);
+    if (is_mine(p)) allocate_local(p, layouts_[p], [](const TensorLayout& whole) { return whole; });
+  }
+
+ private:
+  [[nodiscard]] bool is_mine(int p) const { return updaters_[p] == table_.rank(); }
+
+  /// Adds a transfer for each rank's runs of the flat tensor `whole`.
+  void add_runs_of_all_ranks(int p, const at::Tensor& whole, std::vector<Transfer>& transfers) const {
+    const View all = View::of(whole);
+    const Plan& plan = table_.plan();
+    for (const SliceIndex index : plan.slices_of(p)) {
+      const Slice& slice = plan.slice(index);
+      const std::int64_t shard = plan.shard_size(index.bucket);
+      for (std::int64_t done = 0; done < slice.count;) {
+        const std::int64_t at = slice.offset + done;
+        const std::int64_t count = std::min(slice.count - done, shard - at % shard);
+        transfers.push_back({static_cast<int>(at / shard), all.part(slice.begin + done, count)});
+        done += count;
+      }
+    }
+  }
+
+  /// Collective. Brings each tensor's gradient and master weights to its updater.
+  std::vector<LocalParameter> collect(const std::vector<bool>& stepping, const std::vector<double>& scales) {
+    std::vector<LocalParameter> parameters;
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    for (int p = 0; p < table_.count(); ++p) {
+      if (!stepping[p]) continue;
+      const Parameter& parameter = table_[p];
+      const ShardedTensor masters = parts_.masters.values(p);
+      for (const OwnedSlice& slice : parameter.owned)
+        sends.push_back({updaters_[p], parts_.gradients.piece(slice)});
+      for (const Run& run : masters.runs) sends.push_back({updaters_[p], View::of(masters.read(run))});
+      LocalParameter& local = parameters.emplace_back(LocalParameter{parameter.tensor});
+      if (!is_mine(p)) continue;
+      for (at::Tensor* tensor : {&local.gradient, &local.weight}) {
+        const at::Tensor flat =
+            at::empty({parameter.tensor.numel()},
+                      at::TensorOptions(parts_.kernels.device()).dtype(masters.layout.dtype));
+        add_runs_of_all_ranks(p, flat, receives);
+        *tensor = tensor_over(flat.storage(), masters.layout.dtype, parameter.sizes, parameter.strides);
+      }
+    }
+    parts_.comm.all_to_all(std::move(sends), std::move(receives));
+    for (const LocalParameter& local : parameters) {
+      if (local.gradient.defined()) local.gradient.mul_(scales[table_.index_of(local.parameter).value()]);
+    }
+    return parameters;
+  }
+
+  /// Collective. Brings the new master weights back to their shards.
+  void scatter(const std::vector<bool>& stepping, const std::map<int, at::Tensor>& weights) {
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    std::vector<std::function<void()>> writes;
+    for (int p = 0; p < table_.count(); ++p) {
+      if (!stepping[p]) continue;
+      const ShardedTensor masters = parts_.masters.values(p);
+      if (is_mine(p))
+        add_runs_of_all_ranks(p, flattened(weights.at(p), table_[p].dim_order).to(masters.layout.dtype),
+                              sends);
+      for (const Run& run : masters.runs) {
+        const at::Tensor piece = masters.read(run);  // the shard itself, unless the weights are 16-bit
+        receives.push_back({updaters_[p], View::of(piece)});
+        if (masters.layout.dtype != table_[p].dtype)
+          writes.emplace_back([write = masters.write, run, piece] { write(run.begin, piece); });
+      }
+    }
+    parts_.comm.all_to_all(std::move(sends), std::move(receives));
+    for (const auto& write : writes) write();
+  }
+
+  /// Collective. Tells all ranks the layout of the state that has changed, so that they can show it.
+  void announce(const std::map<int, at::Tensor>& updated) {
+    std::vector<Announcement> own;
+    for (const auto& [p, weight] : updated) {
+      const StateLayout layout = local_[p].layout();
+      if (layout == layouts_[p]) continue;
+      Announcement& announcement = own.emplace_back(Announcement{p, layout.steps, layout.values, {}, {}});
+      for (const auto& [name, slot] : layout.slots) {
+        announcement.names.push_back(name);
+        announcement.slots.push_back(slot);
+      }
+    }
+    for (const std::vector<Announcement>& theirs : parts_.comm.team().all_gather(parts_.comm.call(), own)) {
+      for (const Announcement& announced : theirs) {
+        StateLayout& layout = layouts_.at(announced.parameter) = {announced.steps, announced.values};
+        for (std::size_t i = 0; i < announced.names.size(); ++i)
+          layout.slots[announced.names[i]] = announced.slots.at(i);
+      }
+    }
+  }
+
+  const ParameterTable& table_;
+  std::vector<int> updaters_;
+  std::vector<double> loads_;  ///< For each rank.
+};
+
+}  // namespace
+
+std::unique_ptr<UpdateRule> tensor_rule(const UpdateRule::Parts& parts) {
+  return std::make_unique<TensorRule>(parts);
+}
+
+}  // namespace shardline

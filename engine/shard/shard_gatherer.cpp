@@ -1,0 +1,58 @@
+#include "engine/shard/shard_gatherer.h"
+
+#include <ATen/ops/empty.h>
+
+#include "engine/util/text.h"
+
+namespace shardline {
+
+Call ShardGatherer::call(std::string name) const {
+  return {std::move(name), comm_.call().timeout,
+          "Gradients and optimizer state are partitioned, so all ranks must read or edit them together, and "
+          "only some "
+          "did. One rank alone may take the norm() of a gradient, after a backward outside of no_sync()."};
+}
+
+at::Tensor ShardGatherer::gather(const ShardedTensor& tensor, c10::ScalarType dtype,
+                                 const std::string& name) {
+  const std::vector<std::vector<Run>> runs = comm_.team().all_gather(call("a read of " + name), tensor.runs);
+  const TensorLayout& layout = tensor.layout;
+  const at::Tensor flat =
+      at::empty({c10::multiply_integers(layout.sizes)}, at::TensorOptions(device()).dtype(dtype));
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (int rank = 0; rank < comm_.team().size(); ++rank) {
+    for (const Run& run : runs[rank]) {
+      const at::Tensor part = flat.narrow(0, run.begin, run.count);
+      if (rank != comm_.team().rank()) {
+        receives.push_back({rank, View::of(part)});
+        continue;
+      }
+      part.copy_(tensor.read(run));
+      for (int peer = 0; peer < comm_.team().size(); ++peer) {
+        if (peer != rank) sends.push_back({peer, View::of(part)});
+      }
+    }
+  }
+  comm_.all_to_all(std::move(sends), std::move(receives));
+  return tensor_over(flat.storage(), dtype, layout.sizes, strides_for(layout.sizes, layout.dim_order));
+}
+
+void ShardGatherer::hold(std::int64_t bytes, const std::string& name) {
+  constexpr std::int64_t kNegligible = 1 << 20;
+  const std::int64_t held = held_ += bytes;
+  if (warned_ || held < kNegligible) return;
+  std::int64_t weights = 0;
+  for (const Bucket& bucket : table_.plan().buckets()) weights += bucket.bytes();
+  if (held < weights / 4) return;
+  warned_ = true;
+  TORCH_WARN(
+      text("shardline has gathered {} of gradients or optimizer state on each rank, most lately {}. That "
+           "memory stays "
+           "until the next backward or step. Norms, scaling and elementwise edits in place gather nothing. "
+           "If a new "
+           "optimizer is reading the gradients, wrap the model again with it.",
+           bytes_text(static_cast<double>(held)), name));
+}
+
+}  // namespace shardline

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "engine/model/inventory.h"
+#include "engine/shard/communicator.h"
+
+namespace shardline {
+
+/// What every rank holds whole: buffers, and unmanaged parameters, which are in no optimizer of the engine.
+class UnshardedTensors {
+ public:
+  UnshardedTensors(Kernels& kernels, Communicator& comm) : kernels_(kernels), comm_(comm) {}
+
+  /// Collective. Moves and casts them, and gives all ranks rank 0's.
+  void place(const std::vector<Item>& parameters, const std::vector<Item>& buffers);
+
+  /// One flag for each persistent buffer.
+  struct Changes {
+    std::vector<bool> changed;
+    std::vector<bool> reshaped;  ///< It no longer has the layout that the ranks agreed on.
+
+    static void flags(auto& self, auto& visit) { visit(self.changed, self.reshaped); }
+  };
+  Changes changes(const Registry& registry);
+  /// Collective. Gives all ranks rank 0's values of the buffers that changed and kept their layout.
+  void synchronize(const Changes& on_any_rank);
+
+ private:
+  struct Buffer : Item {
+    std::vector<std::int64_t> sizes;
+    std::vector<std::int64_t> strides;
+    bool is_statistic;
+    std::int64_t version = 0;
+    bool replaced = false;
+    bool warned = false;
+  };
+
+  void broadcast(const std::vector<at::Tensor>& tensors);
+  static void watch(Buffer& buffer);
+
+  Kernels& kernels_;
+  Communicator& comm_;
+  std::vector<Buffer> buffers_;
+  View staging_;
+};
+
+}  // namespace shardline

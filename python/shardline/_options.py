@@ -1,0 +1,80 @@
+"""The engine's options, from the forms in which people write them."""
+
+import operator
+import warnings
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _core
+from ._model import ModelAdapter
+
+_PRECISIONS = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+# DDP's bucket_cap_mb is a number of this size.
+_TOO_FEW_BYTES = 256
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be a whole number, not {value!r}") from None
+
+
+def number(name: str, value: Any) -> float:
+    try:
+        return value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a number, not {value!r}") from None
+
+
+def byte_count(name: str, value: Any) -> int:
+    """A number, or text such as "64MB". None is zero."""
+    return _core.parse_bytes(name, value) if isinstance(value, str) else whole_number(name, value or 0)
+
+
+def precision_name(value: object) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _PRECISIONS.get(name, name)
+
+
+def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
+    """A module or a tensor of the model stands for its path."""
+    paths: list[str] = []
+    single = isinstance(ignore, (str, nn.Module, Tensor)) or not isinstance(ignore, Iterable)
+    for entry in () if ignore is None else [ignore] if single else ignore:
+        if isinstance(entry, str):
+            paths.append(entry)
+        elif found := ModelAdapter(model).paths_of(entry):
+            paths += found
+        else:
+            raise ValueError(
+                f"ignore takes paths, and modules and tensors of the model, not this {type(entry).__name__}. "
+                "For one outside of the model, call engine.ignore()."
+            )
+    return paths
+
+
+def engine_options(model: nn.Module, **given: Any) -> _core.Options:
+    options = _core.Options()
+    readers = {
+        "stage": whole_number,
+        "precision": lambda _, value: precision_name(value),
+        "max_grad_norm": lambda name, value: None if value is None else number(name, value),
+        "bucket_bytes": byte_count,
+        "overlap": lambda _, value: str(value).strip().lower(),
+        "timeout": lambda name, value: options.timeout if value is None else number(name, value),
+        "ignore": lambda _, value: ignored_paths(model, value),
+        "audit_steps": whole_number,
+        "reduce_in_fp32": lambda _, value: bool(value),
+    }
+    for name, value in given.items():
+        setattr(options, name, readers[name](name, value))
+    if 0 < options.bucket_bytes < _TOO_FEW_BYTES:
+        size = options.bucket_bytes
+        warnings.warn(
+            f'bucket_bytes={size} is taken as {size} bytes. For megabytes, pass "{size}MB".', stacklevel=3
+        )
+    return options

@@ -1,0 +1,162 @@
+"""Makes an optimizer's step(), state_dict() and load_state_dict() the engine's."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from types import CellType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _core
+
+if TYPE_CHECKING:
+    from ._engine import ShardedEngine
+
+#: The attribute of an optimizer that holds its Takeover.
+TAKEOVER = "_shardline_takeover"
+
+_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
+_DIVERTED = "_shardline_own_step"
+
+
+def _step_cell(optimizer: Optimizer) -> CellType | None:
+    """Torch wraps each class's step() in a function that runs the hooks. This cell holds what that calls."""
+    runner = inspect.unwrap(
+        type(optimizer).step, stop=lambda function: getattr(function, "__code__", None) is _HOOK_RUNNER
+    )
+    if getattr(runner, "__code__", None) is not _HOOK_RUNNER:
+        return None
+    cell: CellType = runner.__closure__[_HOOK_RUNNER.co_freevars.index("func")]
+    return cell
+
+
+def can_take_over(optimizer: Optimizer) -> bool:
+    return _step_cell(optimizer) is not None and hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
+
+
+def own_step(optimizer: Optimizer) -> Callable[..., Any]:
+    """The step() that the optimizer's class defines, without hooks and without the engine."""
+    cell = _step_cell(optimizer)
+    assert cell is not None, "can_take_over() was asked first"
+    step: Callable[..., Any] = getattr(cell.cell_contents, _DIVERTED, cell.cell_contents)
+    return step
+
+
+def _divert(optimizer: Optimizer) -> None:
+    """Sends the class's step() to the engine, for those of its optimizers that have one.
+
+    Beneath the hooks is the one place that every way to the step passes: a scheduler's patch, a
+    method that was bound earlier, and hooks that are registered before or after wrapping.
+    """
+    cell, step = _step_cell(optimizer), own_step(optimizer)
+    if cell is None or cell.cell_contents is not step:
+        return
+
+    @functools.wraps(step)
+    def diverted(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        takeover = getattr(self, TAKEOVER, None)
+        return step(self, *args, **kwargs) if takeover is None else takeover.step(self, args, kwargs)
+
+    setattr(diverted, _DIVERTED, step)
+    cell.cell_contents = diverted
+
+
+class Takeover:
+    """Holds the engine weakly, so that dropping the engine frees it."""
+
+    def __init__(self, optimizer: Optimizer, engine: "ShardedEngine", index: int) -> None:
+        if earlier := vars(optimizer).get(TAKEOVER):
+            for handle in earlier._handles:
+                handle.remove()
+        _divert(optimizer)
+        setattr(optimizer, TAKEOVER, self)
+        self._engine = weakref.ref(engine)
+        self._index = index
+        self._held_back: list[tuple[Tensor, Any, Tensor]] = []
+        self._handles = (
+            optimizer.register_state_dict_post_hook(self._gather_state, prepend=True),
+            optimizer.register_load_state_dict_pre_hook(self._hold_back_state),
+            optimizer.register_load_state_dict_post_hook(self._put_back_state, prepend=True),
+        )
+
+    def _live_engine(self) -> "ShardedEngine":
+        if (engine := self._engine()) is None:
+            raise _core.Error(
+                "This optimizer's ShardedEngine was dropped, and its state is partitioned. "
+                "Keep a reference to the engine, or wrap the model again with this optimizer."
+            )
+        return engine
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    def step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        engine = self._live_engine()
+        if args and (args[0] is None or callable(args[0])):
+            closure, args = args[0], (None, *args[1:])
+        else:
+            closure = kwargs.pop("closure", None)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        engine._take_step(self._index, (args, kwargs), _unscale(optimizer))
+        return loss
+
+    def _gather_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        engine = self._live_engine()
+        rows = engine._core.whole_state(self._index)
+        adapter = engine._optimizer_adapters[self._index]
+        whole = {row[0]: adapter.entry_of(row) for row in rows}
+        for key, parameter in _packed_parameters(optimizer, state_dict):
+            # The rest of the entry is the user's own.
+            if entry := {**optimizer.state.get(parameter, {}), **whole.get(parameter, {})}:
+                state_dict["state"][key] = entry
+            else:
+                state_dict["state"].pop(key, None)
+
+    def _hold_back_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Torch would round the state to a 16-bit parameter's dtype, and move all of it to the device."""
+        self._held_back = []
+        state = dict(state_dict["state"])
+        for key, parameter in _packed_parameters(optimizer, state_dict):
+            for name, value in state.get(key, {}).items():
+                if (
+                    isinstance(value, Tensor)
+                    and name != "step"
+                    and (parameter.element_size() < 4 or not parameter.is_cpu)
+                ):
+                    self._held_back.append((parameter, name, value))
+                    state[key] = {other: kept for other, kept in state[key].items() if other != name}
+        return {**state_dict, "state": state}
+
+    def _put_back_state(self, optimizer: Optimizer) -> None:
+        for parameter, name, value in self._held_back:
+            optimizer.state[parameter][name] = value.to(parameter.device) if value.dim() == 0 else value
+        self._held_back = []
+
+
+def _packed_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[tuple[int, Tensor]]:
+    """Each parameter with its number in the state dict. Torch itself refuses groups that do not fit."""
+    return [
+        pair
+        for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=False)
+        for pair in zip(saved["params"], group["params"], strict=False)
+    ]
+
+
+def _unscale(optimizer: Optimizer) -> bool:
+    """GradScaler leaves the unscaling to a fused optimizer, by two attributes. Returns whether it did."""
+    found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+    if not isinstance(found_inf, Tensor):
+        return False
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    if gradients:
+        # A factor of NaN makes the engine skip the step, with no wait on the host.
+        factor = torch.where(
+            found_inf.reshape(()) != 0,
+            torch.nan,
+            1.0 if scale is None else scale.reshape(()).double().reciprocal(),
+        )
+        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+    return True
