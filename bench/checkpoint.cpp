@@ -5,6 +5,8 @@
 #include <fstream>
 
 #include "bench/race.h"
+#include "engine/util/clock.h"
+#include "engine/util/descriptor.h"
 #include "engine/util/text.h"
 #include "engine/world/job.h"
 
@@ -38,6 +40,21 @@ double extra_resident_bytes(const std::function<void()>& work) {
   return status_bytes("VmHWM:") - before;
 }
 
+/// The time for which save(wait=false) holds up the loop, as a share of a blocking save's. Medians.
+double background_stall_share(Engine& engine, const fs::path& folder) {
+  constexpr int kRounds = 7;
+  std::array<std::vector<double>, 2> seconds;
+  for (int round = 0; round < 2 * kRounds; ++round) {
+    world().barrier();
+    const double start = seconds_now();
+    const PendingSave saving = engine.save(folder, "null", {.wait = round % 2 == 0});
+    seconds.at(round % 2).push_back(seconds_now() - start);
+    saving.wait();
+  }
+  for (std::vector<double>& times : seconds) std::ranges::sort(times);
+  return seconds[1][kRounds / 2] / seconds[0][kRounds / 2];
+}
+
 void checkpoint(benchmark::State& state) {
   constexpr std::int64_t kBucket = 4 << 20;
   const fs::path folder =
@@ -53,6 +70,7 @@ void checkpoint(benchmark::State& state) {
                          {"load", [&] { large.engine.load(folder / "large"); }}});
   state.counters["share_of_plain_speed"] = ms["plain"] / ms["large"];
   state.counters["ten_times_the_size"] = ms["large"] / ms["small"];
+  state.counters["background_stall_share"] = background_stall_share(large.engine, folder / "large");
   state.counters["extra_buckets_to_save"] =
       extra_resident_bytes([&] { large.engine.save(folder / "large"); }) / kBucket;
   state.counters["extra_buckets_to_load"] =

@@ -10,6 +10,7 @@
 
 namespace shardline {
 
+class BackgroundSave;
 struct TrainingState;
 
 /// The engine, behind both the C++ and the Python interface. core.cpp is a step, core_wrapping.cpp
@@ -155,6 +156,7 @@ class Core {
   std::size_t optimizer_steps_ = 0;  ///< Calls of an optimizer's own step().
   bool warned_of_unmanaged_ = false;
   std::string profile_key_;
+  std::shared_ptr<BackgroundSave> background_save_;
 };
 
 }  // namespace shardline

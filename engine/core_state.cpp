@@ -26,7 +26,8 @@ void Core::at_rest(const char* call, const std::function<void(TrainingState&)>& 
                       comm_,
                       *job_,
                       options_,
-                      {.steps = earlier_steps_ + steps_, .weight_unit = control_.weight_unit()}};
+                      {.steps = earlier_steps_ + steps_, .weight_unit = control_.weight_unit()},
+                      background_save_};
   work(state);
 }
 

@@ -1,28 +1,93 @@
 #include "engine/api/checkpoints.h"
-#include "engine/checkpoint/manifest.h"
+#include "engine/checkpoint/background.h"
+#include "engine/checkpoint/stored.h"
 #include "engine/checkpoint/weights.h"
+#include "engine/util/paths.h"
 #include "python/bindings.h"
 #include "python/sources.h"
 
 namespace shardline::python {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Python code inside a call may be interrupted. The other ranks then get a CheckpointError, but this
+/// one must get its KeyboardInterrupt or SystemExit back.
+template <class Result, class... Arguments>
+auto keeping_interrupts(Result (*call)(Arguments...)) {
+  return [call](Arguments... arguments) {
+    try {
+      return call(arguments...);
+    } catch (const CheckpointError& error) {
+      try {
+        std::rethrow_if_nested(error);
+      } catch (const py::error_already_set& cause) {
+        const py::gil_scoped_acquire gil;
+        if (!cause.matches(PyExc_Exception)) throw;
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `error` describes it
+      }
+      throw;
+    }
+  };
+}
+
+LoadedWeights load_into(const py::object& model, const fs::path& source, const WeightsRequest& request) {
+  Registry registry;
+  {
+    const py::gil_scoped_acquire gil;
+    registry = model_source(model)->registry(true);
+  }
+  return read_weights(registry, source, request);
+}
+
+void bind_values(py::module_& m) {
+  py::class_<Payload>(m, "Payload")
+      .def(py::init<std::string, std::map<std::string, at::Tensor>>())
+      .def_readonly("json", &Payload::json)
+      .def_readonly("tensors", &Payload::tensors);
+  py::class_<UserState>(m, "UserState")
+      .def(py::init<>())
+      .def_readwrite("extra", &UserState::extra)
+      .def_readwrite("module_states", &UserState::module_states)
+      .def_readwrite("refusal", &UserState::refusal);
+  py::class_<SaveRequest>(m, "SaveRequest").def(py::init<UserState, bool, bool>());
+  py::class_<ExportForm>(m, "ExportForm").def(py::init<std::int64_t, decltype(ExportForm::folder_files)>());
+  py::class_<WeightsRequest>(m, "WeightsRequest")
+      .def(py::init<bool, decltype(WeightsRequest::rename), std::vector<std::string>>());
+  py::class_<LoadedWeights>(m, "LoadedWeights")
+      .def_readonly("missing_keys", &LoadedWeights::missing_keys)
+      .def_readonly("unexpected_keys", &LoadedWeights::unexpected_keys)
+      .def_readonly("module_states", &LoadedWeights::module_states);
+  py::class_<BackgroundSave, std::shared_ptr<BackgroundSave>>(m, "BackgroundSave")
+      .def(
+          "wait", [](BackgroundSave& saving) { saving.wait("wait()"); }, WithoutGil())
+      .def("join", &BackgroundSave::join, WithoutGil());
+}
+
+}  // namespace
 
 void bind_checkpoints(py::module_& m) {
-  m.def("save", &save, EngineCall());
-  m.def("load", &load, EngineCall());
-  m.def("export_weights", &export_weights, EngineCall());
-  m.def("load_weights", [](const py::object& model, const std::filesystem::path& source) {
-    const Registry registry = model_source(model)->registry(true);
-    const py::gil_scoped_release released;
-    read_weights(registry, source);
-  });
+  bind_values(m);
+  m.def("save", keeping_interrupts(&save), EngineCall());
+  m.def("load", keeping_interrupts(&load), EngineCall());
+  m.def("export_weights", keeping_interrupts(&export_weights), EngineCall());
+  m.def("load_weights", keeping_interrupts(&load_into), WithoutGil());
   m.def(
       "read_extra",
-      [](const std::filesystem::path& folder) {
-        std::string extra;
-        as_checkpoint_error("", [&] { extra = Manifest::read(folder).extra; });
+      [](const fs::path& folder) {
+        Payload extra;
+        as_checkpoint_error("", [&] {
+          StoredCheckpoint stored = StoredCheckpoint::open(source_path(folder));
+          extra = stored.read_payload(stored.manifest().extra);
+        });
         return extra;
       },
       WithoutGil());
+  m.def("target_path", [](const fs::path& typed) {
+    fs::path path;
+    as_checkpoint_error("", [&] { path = target_path(typed); });
+    return path;
+  });
 }
 
 }  // namespace shardline::python

@@ -54,8 +54,8 @@ void bind_reports(py::module_& m) {
       .def("write_trace", &Profile::write_trace, WithoutGil())
       .def("write_html", &Profile::write_html, WithoutGil());
   m.def("estimate", [](std::int64_t count, int ranks, int stage, const std::string& precision,
-                       std::int64_t bucket_bytes) {
-    return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes});
+                       std::int64_t bucket_bytes, double trainable) {
+    return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable});
   });
 }
 

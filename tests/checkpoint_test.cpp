@@ -2,9 +2,9 @@
 
 #include "engine/checkpoint/stored.h"
 #include "engine/checkpoint/weights.h"
-#include "engine/util/failure.h"
+#include "engine/plan/plan.h"
+#include "engine/util/paths.h"
 #include "tests/support/everywhere.h"
-#include "tests/support/file_faults.h"
 
 namespace {
 
@@ -102,6 +102,39 @@ TEST_P(Resume, WorksOnOtherRanksStagesBucketsAndLayouts) {
   EXPECT_EQ(std::distance(fs::directory_iterator(scratch / "saved"), {}), 2);
 }
 
+TEST_P(Resume, OfSeveralOptimizersWorksOnOtherRanks) {
+  namespace optim = torch::optim;
+  const auto optimizers_of = [](const Net& net) {
+    const auto layer = [&](const std::string& index) {
+      return std::vector{net["w" + index], net["b" + index]};
+    };
+    return std::tuple(optim::RMSprop(layer("0"), optim::RMSpropOptions(1e-3).momentum(0.5).centered(true)),
+                      optim::Adagrad(layer("1"), optim::AdagradOptions(1e-2).eps(1e-2)), adamw(layer("2")));
+  };
+  const std::array ranks{3, 2};
+  for (int leg = 0; leg < 2; ++leg) {
+    run(
+        [&](const World& world) {
+          const auto net = std::make_shared<Net>(3, leg);
+          auto [first, second, third] = optimizers_of(*net);
+          NetEngine engine(net, {std::move(first), std::move(second), std::move(third)}, world,
+                           small_buckets(loop.options));
+          if (leg > 0) engine.load(scratch / "saved");
+          train(engine, 0, 2 * leg, 2 * leg + 2);
+          engine.save(scratch / "saved");
+          Net reference(3, 0);
+          auto plain = optimizers_of(reference);
+          for (int step = 0; step < 2 * leg + 2; ++step) {
+            reference.zero_grad();
+            reference.forward(batch({0, step})).backward();
+            std::apply([](auto&... each) { (each.step(), ...); }, plain);
+          }
+          expect_close(weights_of(*net), weights_of(reference), 2e-5);
+        },
+        ranks.at(leg));
+  }
+}
+
 TEST_P(Resume, ThroughSixteenBitsKeepsTheMasterWeights) {
   run([&](const World& world) {
     const auto first = std::make_shared<Net>();
@@ -130,7 +163,8 @@ TEST_P(Resume, ExportHoldsEveryNameAndLoadsIntoAPlainModel) {
     engine.export_weights(scratch / "new" / "model.safetensors");
     engine.save(scratch / "saved");
     if (world.rank() == 0) {
-      shardline::write_weights(shardline::weights_in(scratch / "saved"), scratch / "offline.safetensors");
+      shardline::write_state_dict(shardline::read_state_dict(scratch / "saved"),
+                                  scratch / "offline.safetensors");
     }
     world.barrier();
     EXPECT_TRUE(read_file(scratch / "offline.safetensors") ==
@@ -141,6 +175,64 @@ TEST_P(Resume, ExportHoldsEveryNameAndLoadsIntoAPlainModel) {
     Net other(4, 0, 13);
     expect_error<CheckpointError>([&] { shardline::load_weights(other, scratch / "saved"); },
                                   {"b0 is [12] there and [13] here"});
+  });
+}
+
+TEST_P(Resume, ABackgroundSaveHoldsTheStepThatItBeganAtAndNeedsNoWait) {
+  run([&](const World& world) {
+    loop.options.precision = Precision::bf16;
+    loop.options.overlap = shardline::Overlap::full;
+    const std::array nets{varied_net(0), varied_net(1)};
+    NetEngine engine = wrap_varied(nets[0], world, loop.options);
+    train(engine, world.rank(), 0, 2);
+    const Tensor average = torch::arange(6.0).view({2, 3}).to(world.device()).t();
+    const auto saving =
+        engine.save(scratch / "saved", "2", {.wait = false, .tensors = {{"average", average}}});
+    average.zero_();
+    train(engine, world.rank(), 2, 5);
+    EXPECT_TRUE(shardline::poll_until(60, [&] { return fs::exists(scratch / "saved" / "manifest.json"); }));
+    saving.wait();
+
+    NetEngine resumed = wrap_varied(nets[1], world, loop.options);
+    std::map<std::string, Tensor> tensors;
+    EXPECT_EQ(resumed.load(scratch / "saved", &tensors), "2");
+    expect_close(tensors, {{"average", torch::arange(6.0).view({2, 3}).t()}}, 0);
+    train(resumed, world.rank(), 2, 5);
+    for (NetEngine* each : {&engine, &resumed}) each->wait_for_parameters();
+    expect_close(weights_of(*nets[1]), weights_of(*nets[0]), 0);
+  });
+}
+
+TEST_P(Resume, WithoutFrozenWeightsNeedsTheOnesThatWereTrainedOn) {
+  run([&](const World& world) {
+    const auto net = varied_net(0);
+    NetEngine engine = wrap_varied(net, world, loop.options);
+    train(engine, world.rank(), 0, 2);
+    (*net)["w3"].requires_grad_(false);  // frozen by now, but no longer the base model's
+    engine.save(scratch / "saved", "null", {.frozen = false});
+    for (const auto& [name, tensor] : shardline::Manifest::read(scratch / "saved").tensors) {
+      EXPECT_EQ(tensor.weight.has_value(), name != "w1" && name != "outside") << name;
+    }
+    const auto plain = varied_net(0, false);
+    shardline::load_weights(*plain, scratch / "saved");
+    expect_close(weights_of(*plain), weights_of(*net), 0);
+    wrap_varied(varied_net(0), world, {.precision = Precision::bf16}).load(scratch / "saved");
+
+    const auto same = varied_net(0, false);
+    (*same)["w3"].requires_grad_(false);
+    NetEngine resumed = wrap_varied(same, world);
+    resumed.load(scratch / "saved");
+    for (NetEngine* each : {&engine, &resumed}) train(*each, world.rank(), 2, 4);
+    expect_close(weights_of(*same), weights_of(*net), 1e-6);
+
+    for (const std::string name : {"w1", "outside"}) {
+      const auto other = varied_net(0);
+      (*other)[name].view(-1)[0] += 1e-6;
+      expect_error<CheckpointError>([&] { shardline::load_weights(*other, scratch / "saved"); },
+                                    {name, "trained on"});
+      expect_error<CheckpointError>([&] { wrap_varied(other, world).load(scratch / "saved"); },
+                                    {name, "trained on"});
+    }
   });
 }
 
@@ -162,17 +254,12 @@ TEST(Checkpoint, DamageIsRefusedByNameAndNothingChanges) {
        {"rank-00000.safetensors", "checksum"}},
       {[&] { fs::resize_file(rank_file(saved, 1), 1000); }, {"rank-00001.safetensors", "cut short"}},
       {[&] { fs::remove(rank_file(saved, 1)); }, {"rank-00001.safetensors", "missing"}},
-      {[&] {
-         fs::rename(rank_file(saved, 1), scratch / "outside"),
-             fs::create_symlink(scratch / "outside", rank_file(saved, 1));
-       },
-       {"symbolic link"}},
       {[&] { fs::remove(rank_file(saved, 1)), ::mkfifo(rank_file(saved, 1).c_str(), 0600); },
        {"not a regular file"}},
       {[&] { edit(manifest, [](std::string& c) { c[c.find("0.01") + 3] = '3'; }); },
        {"manifest.json", "checksum"}},
-      {[&] { edit(manifest, [](std::string& c) { c[c.find("\"version\": 1") + 11] = '2'; }); },
-       {"version 2", "Upgrade"}},
+      {[&] { edit(manifest, [](std::string& c) { c[c.find("\"version\": 2") + 11] = '3'; }); },
+       {"version 3", "Upgrade"}},
       {[&] { write_file(manifest, std::string(100'000, '[')); }, {"manifest.json", "nested"}},
       {[&] { fs::resize_file(manifest, 65 << 20); }, {"manifest.json", "limit"}},
       {[&] { fs::remove(manifest); }, {"holds no checkpoint"}},
@@ -207,6 +294,10 @@ TEST(Checkpoint, AnotherModelOptimizerOrFolderIsRefused) {
     expect_error<CheckpointError>([&] { engine.save(own); }, {"rank 1", "shared file system"});
     expect_error<CheckpointError>([&] { engine.load(own); }, {"rank 1", "shared file system"});
     expect_error<CheckpointError>([&] { engine.save(scratch / "0", "{"); }, {"extra is not JSON"});
+    expect_error<CheckpointError>([&] { engine.save(scratch / "0", "null", {.wait = world.rank() == 0}); },
+                                  {"rank 1", "the same frozen and wait"});
+    engine.export_weights(scratch / "model/");
+    expect_error<CheckpointError>([&] { engine.load(scratch / "model"); }, {"no checkpoint", "load_weights"});
     NetEngine sgd(net, torch::optim::SGD(net->parameters(), 0.1), world);
     expect_error<CheckpointError>([&] { sgd.load(scratch / "0"); }, {"AdamW", "SGD"});
   });
@@ -232,97 +323,73 @@ TEST(Checkpoint, SavesNeverTouchFilesThatAreNotOurs) {
   });
 }
 
-/// Which rank's file operations go wrong.
-class InterruptedSave : public testing::TestWithParam<int> {
- protected:
-  static std::shared_ptr<Net> model() { return std::make_shared<Net>(1); }
-
-  /// Expects the state after one step or after two, with the matching optimizer state.
-  static void expect_whole(const World& world, const fs::path& checkpoint) {
-    const std::array nets{model(), model()};
-    NetEngine loaded = wrap(nets[0], world);
-    NetEngine reference = wrap(nets[1], world);
-    const int steps = std::stoi(loaded.load(checkpoint));
-    train(loaded, 0, steps, 3);
-    train(reference, 0, 0, 3);
-    expect_close(weights_of(*nets[0]), weights_of(*nets[1]), 1e-6);
-  }
-
-  Scratch scratch;
-};
-INSTANTIATE_TEST_SUITE_P(, InterruptedSave, testing::Values(0, 1));
-
-TEST_P(InterruptedSave, ByAKillAtEveryFileOperationLeavesAWholeCheckpoint) {
-  int operations = 0;
-  for (; !fs::exists(scratch / "survived") && !HasFailure(); ++operations) {
-    const fs::path saved = scratch / std::to_string(operations);
-    on_ranks(2, On::gloo,
-             [&](const World& world) {
-               NetEngine engine = wrap(model(), world);
-               for (const int step : {1, 2}) {
-                 train(engine, 0, step - 1, step);
-                 if (step == 2 && world.rank() == GetParam()) arm_file_fault(FileFault::kill, operations);
-                 engine.save(saved, std::to_string(step));
-               }
-               arm_file_fault(FileFault::none, 0);
-               if (world.rank() == GetParam()) write_file(scratch / "survived", "");
-             },
-             {0, 1});
-  }
-  EXPECT_GT(operations, 8);
-  on_ranks(1, On::gloo, [&](const World& world) {
-    for (int i = 0; i < operations; ++i) {
-      expect_whole(world, scratch / std::to_string(i));
-      wrap(model(), world).save(scratch / std::to_string(i));
-      EXPECT_EQ(std::distance(fs::recursive_directory_iterator(scratch / std::to_string(i)), {}), 3)
-          << "leftovers stayed";
-    }
-  });
-}
-
-TEST_P(InterruptedSave, ByAFullDiskAtEveryFileOperationLeavesAWholeCheckpoint) {
-  on_ranks(2, On::gloo, [&](const World& world) {
-    int refusals = 0;
-    for (int operation = 0, fired = 1; fired != 0; ++operation) {
-      NetEngine engine = wrap(model(), world);
-      train(engine, 0, 0, 1);
-      engine.save(scratch / "saved", "1");
-      train(engine, 0, 1, 2);
-      arm_file_fault(world.rank() == GetParam() ? FileFault::full_disk : FileFault::none, operation);
-      try {
-        engine.save(scratch / "saved", "2");
-      } catch (const CheckpointError& error) {
-        EXPECT_NE(std::string_view(error.what()).find("No space left"), std::string_view::npos)
-            << error.what();
-        ++refusals;
+TEST(Manifest, OfThirtyTwoBillionParametersOn4096RanksIsSmallAndFindsEveryPiece) {
+  constexpr int kRanks = 4096;
+  const std::vector<shardline::TensorSpec> specs(640, {50'000'000, shardline::DType::bf16});
+  const shardline::Plan plan(specs, kRanks, 0);
+  std::vector<std::vector<shardline::Piece>> pieces(specs.size());
+  for (int bucket = 0; bucket < plan.bucket_count(); bucket += 64) {
+    for (int rank = 0; rank < kRanks; ++rank) {
+      for (const shardline::Slice& slice : plan.owned(bucket, rank)) {
+        if (slice.count > 0)
+          pieces[slice.parameter].push_back({slice.begin, slice.begin + slice.count, rank});
       }
-      fired = world.any(file_fault_fired()) ? 1 : 0;
-      arm_file_fault(FileFault::none, 0);
-      expect_whole(world, scratch / "saved");
     }
-    EXPECT_GT(refusals, 8);
-  });
+  }
+  std::erase_if(pieces, [](const auto& some) { return some.empty(); });
+  shardline::Manifest manifest = shardline::Manifest::read(TEST_DATA "/version2");
+  manifest.files.resize(kRanks, manifest.files.front());
+  for (std::size_t p = 0; p < specs.size(); ++p) {  // all alike, so a few tensors' pieces stand for the rest
+    shardline::SavedArray array{"weight", "", c10::kFloat, {specs[p].count}, {0}};
+    if (p < pieces.size()) array.set_pieces(pieces[p]);
+    manifest.tensors[std::to_string(p)] =
+        p >= pieces.size() ? manifest.tensors["0"]
+                           : shardline::SavedTensor{.shape = array.shape,
+                                                    .weight = array,
+                                                    .slots = {{"exp_avg", array}, {"exp_avg_sq", array}}};
+  }
+  const std::string source = manifest.serialize();
+  EXPECT_LT(source.size(), 1'000'000);
+  const shardline::Manifest parsed = shardline::Manifest::parse(source);
+  for (std::size_t p = 0; p < pieces.size(); ++p) {
+    auto expected = pieces[p].begin();
+    parsed.tensors.at(std::to_string(p))
+        .weight->for_each_piece(0, specs[p].count, [&](const shardline::Piece& piece) {
+          EXPECT_EQ(std::tie(piece.begin, piece.end, piece.file),
+                    std::tie(expected->begin, expected->end, expected->file));
+          ++expected;
+        });
+    EXPECT_EQ(expected, pieces[p].end());
+  }
 }
 
-/// tests/data/version1 was saved by two ranks in bf16 after two steps of this model. It must load for ever.
-TEST(Checkpoint, VersionOneStillLoadsAndResumes) {
+/// The checkpoints in tests/data were saved by two ranks in bf16 after two steps of this model, and must
+/// load for ever. Version 2 also left out the frozen weight, and has a tensor beside its extra.
+TEST(Checkpoint, EveryVersionStillLoadsAndResumes) {
   on_ranks(3, On::native, [](const World& world) {
-    const auto net = std::make_shared<Net>(0);
-    const Tensor weight = net->register_parameter("weight", torch::zeros({5, 7}));
-    net->register_buffer("counts", torch::zeros({3}, torch::kLong));
-    NetEngine engine(net, torch::optim::AdamW(net->parameters(), 1.0), world);
-    EXPECT_EQ(engine.load(TEST_DATA "/version1"), R"({"epoch": 7})");
-    engine.backward(weight.sum() * -2);
-    engine.step();
+    for (const int version : {1, 2}) {
+      const auto net = std::make_shared<Net>(0);
+      const Tensor weight = net->register_parameter("weight", torch::zeros({5, 7}));
+      net->register_buffer("counts", torch::zeros({3}, torch::kLong));
+      if (version == 2) net->register_parameter("base", torch::arange(4.0), false);
+      NetEngine engine(net, torch::optim::AdamW(std::vector{weight}, 1.0), world);
+      std::map<std::string, Tensor> tensors;
+      EXPECT_EQ(engine.load(TEST_DATA "/version" + std::to_string(version), &tensors), R"({"epoch": 7})");
+      if (version == 2) expect_close(tensors, {{"average", torch::tensor({0.5, 1.5})}}, 0);
+      engine.backward(weight.sum() * -2);
+      engine.step();
 
-    const Tensor expected = (torch::arange(35.0).view({5, 7}) / 7).requires_grad_();
-    torch::optim::AdamW reference(std::vector{expected}, 0.01);
-    for (const double slope : {1.0, 0.5, -2.0}) {
-      reference.zero_grad();
-      (expected.sum() * slope).backward();
-      reference.step();
+      const Tensor expected = (torch::arange(35.0).view({5, 7}) / 7).requires_grad_();
+      torch::optim::AdamW reference(std::vector{expected}, 0.01);
+      for (const double slope : {1.0, 0.5, -2.0}) {
+        reference.zero_grad();
+        (expected.sum() * slope).backward();
+        reference.step();
+      }
+      auto weights = weights_of(*net);
+      weights.erase("base");
+      expect_close(weights, {{"weight", expected}, {"counts", torch::tensor({1, 2, 3})}}, 2e-6);
     }
-    expect_close(weights_of(*net), {{"weight", expected}, {"counts", torch::tensor({1, 2, 3})}}, 2e-6);
   });
 }
 

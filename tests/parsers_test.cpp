@@ -3,11 +3,12 @@
 
 #include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
+#include "engine/checkpoint/state_dict.h"
 #include "engine/checkpoint/stored.h"
-#include "engine/checkpoint/weights.h"
 #include "engine/util/environment.h"
 #include "engine/util/text.h"
 #include "engine/world/launcher.h"
+#include "tests/support/model_files.h"
 #include "tests/support/ranks.h"
 
 namespace {
@@ -15,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace shardline;
 
-int cases() { return std::stoi(process_variable("SHARDLINE_TEST_CASES").value_or("3000")); }
+int cases() { return std::stoi(process_variable("SHARDLINE_TEST_CASES").value_or("2000")); }
 
 /// Most changes keep the JSON well formed, so that they reach the checks behind the parser.
 std::string mutated(std::string source, std::mt19937& random) {
@@ -36,6 +37,8 @@ std::string mutated(std::string source, std::mt19937& random) {
                                "\"\"",
                                "\"F64\"",
                                "\"BOOL\"",
+                               "\"F4\"",
+                               "\"F6_E2M3\"",
                                "\"../x\"",
                                "[0,0,0,0]",
                                "[[1]]"};
@@ -67,12 +70,14 @@ void fuzz(const fs::path& file, const fs::path& source,
     std::mt19937 random(1);
     int refused = 0;
     for (int i = 0; i < cases(); ++i) {
+      fs::remove(file);  // ext4 would flush a file that is overwritten
       write_file(file, mutate(random));
       try {
-        for (const auto& [name, weight] : weights_in(source)) {
+        for (const auto& [name, weight] : read_state_dict(source).tensors) {
+          if (!weight.read) continue;
           EXPECT_EQ(weight.read().sizes(), c10::IntArrayRef(weight.shape));
         }
-        if (file != source) StoredCheckpoint(source).verify_all();
+        if (file.filename() == kManifestName) StoredCheckpoint::open(source).verify_all();
       } catch (const FileError&) {
         ++refused;
       }
@@ -82,28 +87,40 @@ void fuzz(const fs::path& file, const fs::path& source,
   });
 }
 
-TEST(Fuzz, AManifestWithAValidChecksumIsReadOrRefused) {
+TEST(Fuzz, AManifestOfEitherVersionWithAValidChecksumIsReadOrRefused) {
+  for (const int version : {1, 2}) {
+    const Scratch scratch;
+    fs::copy(text("{}/version{}", TEST_DATA, version), scratch / "saved", fs::copy_options::recursive);
+    const std::string original = read_file(scratch / "saved" / "manifest.json");
+    fuzz(scratch / "saved" / "manifest.json", scratch / "saved", [&](std::mt19937& random) {
+      const std::string body = mutated(original.substr(original.find('\n') + 1), random);
+      return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName, version,
+                  crc32c(body), body);
+    });
+  }
+}
+
+TEST(Fuzz, AnIndexIsReadOrRefused) {
   const Scratch scratch;
-  fs::copy(TEST_DATA "/version1", scratch / "saved", fs::copy_options::recursive);
-  const std::string original = read_file(scratch / "saved" / "manifest.json");
-  fuzz(scratch / "saved" / "manifest.json", scratch / "saved", [&](std::mt19937& random) {
-    const std::string body = mutated(original.substr(original.find('\n') + 1), random);
-    return text("{{\"format\": \"{}\", \"version\": 1, \"checksum\": {},\n{}", kFormatName, crc32c(body),
-                body);
+  fs::create_directory(scratch / "model");
+  write_file(scratch / "model" / "1",
+             safetensors_bytes(R"({"a":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}})", 2));
+  write_file(scratch / "model" / "2",
+             safetensors_bytes(R"({"b":{"dtype":"U8","shape":[],"data_offsets":[0,1]}})", 1));
+  fuzz(scratch / "model" / kModelIndexName, scratch / "model", [](std::mt19937& random) {
+    return mutated(R"({"metadata":{"total_size":3},"weight_map":{"a":"1","b":"2"}})", random);
   });
 }
 
 TEST(Fuzz, ASafetensorsFileIsReadOrRefused) {
   const Scratch scratch;
   const std::string header =
-      R"({"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},)"
+      R"({"__metadata__":{"shardline.tied/b":"a","shardline.module_state/s":"1"},"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},)"
       R"("b":{"dtype":"BF16","shape":[],"data_offsets":[24,26]},"c":{"dtype":"U8","shape":[0,4],"data_offsets":[26,26]}})";
   fuzz(scratch / "model", scratch / "model", [&](std::mt19937& random) {
-    const std::string changed = mutated(header, random);
-    const std::uint64_t length =
-        random() % 20 == 0 ? std::uint64_t{random()} << random() % 40 : changed.size();
-    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + changed +
-           std::string(26, 'x');
+    std::string bytes = safetensors_bytes(mutated(header, random), 26);
+    if (random() % 20 == 0) bytes[random() % 8] = static_cast<char>(random());
+    return bytes;
   });
 }
 

@@ -79,6 +79,22 @@ TEST(Estimate, IsWithinOnePercentOfTheZeroPaper) {
   EXPECT_THROW(estimate(10, {.ranks = 0}), std::invalid_argument);
 }
 
+TEST(Estimate, ChargesFrozenParametersOnlyTheirOwnBytes) {
+  const Memory memory =
+      estimate(1'000'000'000, {.ranks = 8, .precision = Precision::bf16, .trainable = 0.01});
+  EXPECT_NEAR(static_cast<double>(memory.total - memory.scratch), 2e9 + 1e7 * 14 / 8, 1e5);
+  EXPECT_THROW(estimate(10, {.trainable = 5}), std::invalid_argument);
+}
+
+TEST(Flags, ReadSharesAsPeopleTypeThemAndGuessNothing) {
+  for (const char* typed : {"0.5%", "0.5 %", "0.005", ".005", "5e-3", "5M", "5,000,000"}) {
+    EXPECT_DOUBLE_EQ(parse_share("--trainable", typed, 1'000'000'000), 0.005) << typed;
+  }
+  for (const char* typed : {"5", "0,5%", "0,500", "150%", "0", "2B", "half"}) {
+    EXPECT_THROW(parse_share("--trainable", typed, 1'000'000'000), std::invalid_argument) << typed;
+  }
+}
+
 TEST(Flags, ReadSizesAsPeopleTypeThemAndGuessNothing) {
   for (const char* typed : {"7.5B", "7.5b", "7.5e9", "7,500,000,000", "7_500_000_000", "7500M", " 7.5 B "}) {
     EXPECT_EQ(parse_count("--params", typed), 7'500'000'000) << typed;

@@ -1,38 +1,61 @@
 #include "engine/api/checkpoints.h"
 
-#include "engine/checkpoint/checkpoint.h"
+#include "engine/checkpoint/background.h"
 #include "engine/checkpoint/weights.h"
 #include "engine/model/libtorch_sources.h"
 #include "shardline/engine.h"
 
 namespace shardline {
 
-void save(Core& core, const std::filesystem::path& folder, const std::string& extra,
-          const std::string& refusal) {
-  core.at_rest("save()", [&](TrainingState& state) { save_checkpoint(state, folder, extra, refusal); });
+std::shared_ptr<BackgroundSave> save(Core& core, const std::filesystem::path& folder,
+                                     const SaveRequest& request) {
+  std::shared_ptr<BackgroundSave> saving;
+  core.at_rest("save()", [&](TrainingState& state) {
+    save_checkpoint(state, folder, request);
+    saving = state.background_save;
+  });
+  return saving;
 }
 
-std::string load(Core& core, const std::filesystem::path& folder) {
-  std::string extra;
+UserState load(Core& core, const std::filesystem::path& folder,
+               const std::vector<std::string>& module_state_keys) {
+  UserState user;
   core.at_rest("load()", [&](TrainingState& state) {
-    extra = load_checkpoint(state, folder, [&] { core.begin_load(); });
+    user = load_checkpoint(state, folder, module_state_keys, [&] { core.begin_load(); });
     core.end_load(state);
   });
-  return extra;
+  return user;
 }
 
-void export_weights(Core& core, const std::filesystem::path& file) {
-  core.at_rest("export()", [&](TrainingState& state) { export_model(state, file); });
+void export_weights(Core& core, const std::filesystem::path& target, const UserState& user,
+                    const ExportForm& form) {
+  core.at_rest("export()", [&](TrainingState& state) { export_model(state, target, user, form); });
 }
 
-void Engine::save(const std::filesystem::path& folder, const std::string& extra) {
-  shardline::save(*core_, folder, extra);
+void PendingSave::wait() const {
+  if (save_) save_->wait("wait()");
 }
-std::string Engine::load(const std::filesystem::path& folder) { return shardline::load(*core_, folder); }
-void Engine::export_weights(const std::filesystem::path& file) { shardline::export_weights(*core_, file); }
 
-void load_weights(torch::nn::Module& model, const std::filesystem::path& source) {
-  read_weights(registry_of(model), source);
+PendingSave Engine::save(const std::filesystem::path& folder, const std::string& extra,
+                         const SaveOptions& options) {
+  const UserState user{.extra = {extra, options.tensors}};
+  return PendingSave(shardline::save(*core_, folder, {user, options.frozen, options.wait}));
+}
+
+std::string Engine::load(const std::filesystem::path& folder, std::map<std::string, at::Tensor>* tensors) {
+  Payload extra = shardline::load(*core_, folder, {}).extra;
+  if (tensors != nullptr) *tensors = std::move(extra.tensors);
+  return extra.json;
+}
+
+void Engine::export_weights(const std::filesystem::path& file, const ExportOptions& options) {
+  shardline::export_weights(*core_, file, {}, {.max_shard_bytes = options.max_shard_size});
+}
+
+IncompatibleKeys load_weights(torch::nn::Module& model, const std::filesystem::path& source,
+                              const LoadWeightsOptions& options) {
+  LoadedWeights loaded = read_weights(registry_of(model), source, {.strict = options.strict});
+  return {std::move(loaded.missing_keys), std::move(loaded.unexpected_keys)};
 }
 
 }  // namespace shardline

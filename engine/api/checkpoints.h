@@ -1,16 +1,17 @@
 // An engine's checkpoint calls, for both interfaces. All are collective.
 #pragma once
 
-#include <filesystem>
-
+#include "engine/checkpoint/checkpoint.h"
 #include "engine/core.h"
 
 namespace shardline {
 
-/// A `refusal` on any rank, which says why it has no `extra`, fails the call on all.
-void save(Core& core, const std::filesystem::path& folder, const std::string& extra,
-          const std::string& refusal = {});
-std::string load(Core& core, const std::filesystem::path& folder);
-void export_weights(Core& core, const std::filesystem::path& file);
+/// Returns null unless it writes in the background.
+std::shared_ptr<BackgroundSave> save(Core& core, const std::filesystem::path& folder,
+                                     const SaveRequest& request);
+UserState load(Core& core, const std::filesystem::path& folder,
+               const std::vector<std::string>& module_state_keys);
+void export_weights(Core& core, const std::filesystem::path& target, const UserState& user,
+                    const ExportForm& form);
 
 }  // namespace shardline

@@ -1,9 +1,11 @@
 #pragma once
 
-#include "engine/checkpoint/manifest.h"
+#include "engine/checkpoint/state_dict.h"
 #include "engine/optim/sharded_optimizer.h"
 
 namespace shardline {
+
+class BackgroundSave;
 
 /// An engine at rest.
 struct TrainingState {
@@ -17,38 +19,65 @@ struct TrainingState {
   const Job& job;
   const Options& options;
   RunProgress progress;
+  std::shared_ptr<BackgroundSave>& background_save;  ///< The engine's last save, if it was one.
+
+  [[nodiscard]] const Team& team() const { return comm.team(); }
+  /// Its rule() has the parameter's state: layout(), slot() and reset().
+  [[nodiscard]] ShardedOptimizer& optimizer_of(int parameter) const {
+    return optimizers[parameters[parameter].optimizer];
+  }
+  [[nodiscard]] std::vector<SavedOptimizer> saved_optimizers() const;
 
   /// A tensor that a checkpoint holds.
   struct Entry {
     std::string name;
     at::Tensor tensor;
     std::optional<int> parameter;  ///< Its index if it is sharded. Otherwise every rank has it whole.
-    SavedTensor description;       ///< Without steps or pieces.
+    SavedTensor saved;             ///< Without its weight and its optimizer state.
+    /// The rank that speaks for a whole tensor. They take turns, but rank 0 has those that may differ.
+    int owner = 0;
   };
   [[nodiscard]] std::vector<Entry> entries() const;
-  /// Its rule() has the parameter's state: layout(), slot() and reset().
-  [[nodiscard]] ShardedOptimizer& optimizer_of(int parameter) const {
-    return optimizers[parameters[parameter].optimizer];
-  }
-  /// The slot that format version 1 stores as `field`. Throws Error for state that it cannot hold.
-  [[nodiscard]] std::string slot_for(Field field) const;
 
   /// Byte tensors, for each of kRandomKeys.
   [[nodiscard]] std::vector<at::Tensor> random_states() const;
   /// Leaves alone a generator whose state is empty.
   void set_random_states(const std::vector<at::Tensor>& states) const;
 
+  /// Collective. Throws if the last save failed in the background, and no wait() has said so.
+  void finish_background_save() const;
   /// Runs `work` on all ranks. If it fails on any, all throw CheckpointError.
   void together(const std::function<void()>& work) const;
+  /// Seconds to wait for a lock or a file system, well within the other ranks' timeout.
+  [[nodiscard]] double patience() const { return std::min(options.timeout / 2, 60.0); }
+  /// Returns this rank's path to the data folder that rank 0 has at `leaders`, or throws FileError.
+  [[nodiscard]] std::filesystem::path find_shared(const std::filesystem::path& checkpoint,
+                                                  const std::filesystem::path& leaders) const;
+};
+
+/// What a save or an export takes from the user's program, beyond the model's tensors.
+struct UserState {
+  Payload extra{};
+  ModuleStates module_states{};
+  /// Why this rank could not produce them. On any rank, it fails the call on all.
+  std::string refusal{};
+};
+
+struct SaveRequest {
+  UserState user;
+  bool frozen = true;
+  bool wait = true;
 };
 
 // These three are collective.
 void save_checkpoint(const TrainingState& state, const std::filesystem::path& folder,
-                     const std::string& extra, const std::string& refusal);
-/// Fills this rank's shards, which the caller then gathers. Calls `before_writing` once all ranks have
-/// verified the files. Returns `extra`.
-std::string load_checkpoint(TrainingState& state, const std::filesystem::path& folder,
-                            const std::function<void()>& before_writing);
-void export_model(const TrainingState& state, const std::filesystem::path& file);
+                     const SaveRequest& request);
+/// Fills this rank's shards, which the caller then gathers. `module_state_keys` are those that the model
+/// takes. Calls `before_writing` once all ranks have verified the files.
+UserState load_checkpoint(TrainingState& state, const std::filesystem::path& folder,
+                          const std::vector<std::string>& module_state_keys,
+                          const std::function<void()>& before_writing);
+void export_model(const TrainingState& state, const std::filesystem::path& target, const UserState& user,
+                  const ExportForm& form);
 
 }  // namespace shardline

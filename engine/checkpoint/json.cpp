@@ -2,11 +2,12 @@
 
 #include <numeric>
 
+#include "engine/util/files.h"
 #include "engine/util/text.h"
 
 namespace shardline {
 
-json parse_json(std::string_view source) {
+void require_json_limits(std::string_view source) {
   if (std::ssize(source) > kLargestJson) {
     throw Malformed(text("it is over the limit of {} MiB", kLargestJson >> 20));
   }
@@ -21,7 +22,34 @@ json parse_json(std::string_view source) {
       throw Malformed(text("it is nested deeper than the limit of {}", kDeepestJson));
     }
   }
+}
+
+json parse_json(std::string_view source) {
+  require_json_limits(source);
   return strictly([&] { return json::parse(source); });
+}
+
+std::string read_json_text(const std::filesystem::path& path) {
+  const File file = File::open(path);
+  if (file.size() > kLargestJson)
+    throw FileError(path, text("is over the limit of {} MiB.", kLargestJson >> 20));
+  return file.read(0, file.size());
+}
+
+void as_json_file(const std::filesystem::path& path, const std::function<void()>& read) {
+  try {
+    strictly(read);
+  } catch (const Malformed& error) {
+    throw FileError(path, text("is not valid JSON in UTF-8, or not of the expected form: {}.", error.what()));
+  }
+}
+
+std::string shortened(std::string_view raw, std::size_t most) {
+  return valid_utf8(std::string(raw.substr(0, most))) + (raw.size() > most ? "..." : "");
+}
+
+std::string valid_utf8(const std::string& raw) {
+  return json::parse(json(raw).dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
 std::int64_t integer_in(const json& value, std::int64_t low, std::int64_t high) {

@@ -1,7 +1,10 @@
-// Reading JSON that nobody vouches for.
+// Reading JSON from files that may be damaged or hostile.
 #pragma once
 
 #include <nlohmann/json.hpp>
+
+#include <filesystem>
+#include <functional>
 
 namespace shardline {
 
@@ -17,8 +20,20 @@ struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Throws Malformed, without parsing if the text is past the limits of size or nesting.
+/// Throws Malformed if the text is past the limits of size or nesting.
+void require_json_limits(std::string_view source);
+/// Throws Malformed. It checks those limits before it parses.
 json parse_json(std::string_view source);
+
+/// The content of a file that is within the limit of size. Throws FileError.
+std::string read_json_text(const std::filesystem::path& path);
+/// Runs `read`, and reports malformed JSON as a FileError about `path`.
+void as_json_file(const std::filesystem::path& path, const std::function<void()>& read);
+
+/// Text from a file, cut to a length that suits a message.
+std::string shortened(std::string_view raw, std::size_t most = 200);
+/// With a replacement character for each byte that is not UTF-8, as in some files' names.
+std::string valid_utf8(const std::string& raw);
 
 /// These throw Malformed for a value of another type, or out of range.
 std::int64_t integer_in(const json& value, std::int64_t low, std::int64_t high);
@@ -35,7 +50,7 @@ auto strictly(const Read& read) {
   try {
     return read();
   } catch (const json::exception& error) {
-    throw Malformed(std::string(error.what()).substr(0, 200));
+    throw Malformed(shortened(error.what()));
   }
 }
 

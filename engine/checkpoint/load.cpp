@@ -1,11 +1,16 @@
 // A load reads twice: once to verify all that this rank needs, and once all ranks have, to apply it.
 #include <c10/util/ScopeExit.h>
 
+#include <ranges>
+
+#include "engine/checkpoint/background.h"
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/stored.h"
 #include "engine/checkpoint/weights.h"
+#include "engine/device/view.h"
 #include "engine/util/failure.h"
+#include "engine/util/paths.h"
 #include "engine/util/text.h"
 #include "kernels/math.h"
 
@@ -15,63 +20,63 @@ namespace {
 namespace fs = std::filesystem;
 using Entry = TrainingState::Entry;
 
+constexpr std::string_view kOptimizerFix =
+    "Build the optimizer as the saved run did, or take the weights alone with load_weights.";
+
+StateLayout layout_of(const SavedTensor& saved) {
+  StateLayout layout{saved.steps, saved.values, {}};
+  for (const auto& [name, slot] : saved.slots) layout.slots[name] = {slot.shape, slot.dim_order, slot.dtype};
+  return layout;
+}
+
+/// Such as "AdamW with 2 groups".
+std::string summary_of(const std::vector<SavedOptimizer>& optimizers) {
+  std::vector<std::string> parts;
+  for (const auto& [name, groups] : optimizers) {
+    parts.push_back(text("{} with {} groups", shortened(name), json::parse(groups).size()));
+  }
+  return joined(parts, " and ");
+}
+
 class Loader {
  public:
-  Loader(const TrainingState& state, const fs::path& folder)
+  Loader(const TrainingState& state, fs::path folder, StoredCheckpoint& stored)
       : state_(state),
-        folder_(folder),
-        stored_(folder),
-        manifest_(stored_.manifest()),
+        folder_(std::move(folder)),
+        stored_(stored),
+        manifest_(stored.manifest()),
         entries_(state.entries()) {}
 
-  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-
-  void verify() {
-    match_model();
-    match_optimizer();
-    for (const Entry& entry : entries_) {
-      visit_needs(entry, [&](Field field, const OwnedSlice& slice) {
-        const bool whole = reordered(entry);
-        stored_.verify({entry.name, field, whole ? 0 : slice.begin,
-                        whole ? entry.tensor.numel() : slice.begin + slice.count});
-      });
-    }
-    // Each file is checked by some rank, also where fewer load than saved. Extra ranks keep their
-    // own random state: a copy would give two ranks the same dropout.
-    const Job& job = state_.job;
-    for (int file = job.team.rank(); file < std::ssize(manifest_.files); file += job.team.size()) {
-      std::vector<at::Tensor> states = stored_.random_states(file);
-      if (file == job.team.rank()) random_ = std::move(states);
-    }
-    if (random_.empty()) return;
-    if (manifest_.device != c10::DeviceTypeName(job.device.type(), true)) {
-      random_[1] = random_[1].narrow(0, 0, 0);
-    }
-    try_random_states();
+  /// Returns what the checkpoint holds for the user's program.
+  UserState verify(const std::vector<std::string>& module_state_keys) {
+    match_model(module_state_keys);
+    match_optimizers();
+    for (const Entry& entry : entries_) verify(entry);
+    verify_random_states();
+    UserState user{stored_.read_payload(manifest_.extra)};
+    for (const auto& [key, saved] : manifest_.module_states)
+      user.module_states[key] = stored_.read_payload(saved);
+    return user;
   }
 
   void apply() {
+    for (std::size_t k = 0; k < state_.optimizers.size(); ++k) {
+      state_.optimizers[k].source().set_settings(manifest_.optimizers[k].groups, false);
+    }
     for (const Entry& entry : entries_) {
-      if (!entry.parameter) continue;
-      const int p = *entry.parameter;
-      StateLayout layout{saved(entry).steps};
-      for (const Field field : {Field::first, Field::second}) {
-        if (layout.steps == 0 || state_.slot_for(field).empty()) continue;
-        layout.slots[state_.slot_for(field)] = ShardedTensor::layout_of(state_.parameters[p]);
-      }
-      state_.optimizer_of(p).rule().reset(p, layout);
-      for (const SliceIndex at : state_.parameters.plan().slices_of(p)) {
-        if (layout.steps > 0 || entry.tensor.requires_grad()) state_.masters.allocate(at.bucket);
+      const SavedTensor& tensor = saved(entry);
+      if (entry.parameter) {
+        fill_parameter(*entry.parameter, tensor);
+      } else if (tensor.weight) {
+        fill_whole(entry.tensor, *tensor.weight);
       }
     }
-    for (const Entry& entry : entries_) apply(entry);
     const bool scaled = state_.options.precision == Precision::fp16;
     if (scaled && manifest_.precision == name_of(Precision::fp16)) {
       state_.control.set({.loss_scale = manifest_.loss_scale, .good_steps = manifest_.good_steps});
     } else {
       state_.control.set({.loss_scale = scaled ? kernels::kInitialLossScale : 1});
     }
-    state_.optimizers.front().source().set_settings(manifest_.groups, false);
     if (!random_.empty()) state_.set_random_states(random_);
   }
 
@@ -79,135 +84,171 @@ class Loader {
   [[nodiscard]] const SavedTensor& saved(const Entry& entry) const {
     return manifest_.tensors.at(entry.name);
   }
-  [[nodiscard]] bool reordered(const Entry& entry) const {
-    return saved(entry).order != entry.description.order || !entry.tensor.is_non_overlapping_and_dense();
-  }
 
-  [[nodiscard]] int saved_moments() const {
-    int moments = 0;
-    for (const auto& [name, tensor] : manifest_.tensors) {
-      if (!tensor.pieces.empty()) moments = std::max(moments, static_cast<int>(tensor.pieces.back().field));
+  void match_model(const std::vector<std::string>& module_state_keys) const {
+    Shapes ours;
+    Shapes theirs;
+    for (const Entry& entry : entries_) ours[entry.name] = entry.saved.shape;
+    for (const auto& [name, tensor] : manifest_.tensors) theirs[name] = tensor.shape;
+    for (const std::string& key : std::views::keys(manifest_.module_states)) {
+      if (std::ranges::find(module_state_keys, key) == module_state_keys.end()) theirs[key] = {};
     }
-    return moments;
+    require_same_shapes(ours, theirs, folder_);
   }
 
-  /// Shows that the generators take the saved states, and leaves the present ones in place.
-  void try_random_states() const {
+  void match_optimizers() const {
+    const std::string ours = summary_of(state_.saved_optimizers());
+    if (const std::string theirs = summary_of(manifest_.optimizers); ours != theirs) {
+      throw FileError(folder_,
+                      text("was saved by {}, and this engine has {}. {}", theirs, ours, kOptimizerFix));
+    }
+    for (const Entry& entry : entries_) {
+      const SavedTensor& there = saved(entry);
+      const SavedTensor& here = entry.saved;
+      if (there.group < 0 || here.group < 0 ||
+          (there.group == here.group && there.optimizer == here.optimizer))
+        continue;
+      const auto place = [&](const SavedTensor& tensor) {
+        return text("group {}{}", tensor.group,
+                    manifest_.optimizers.size() > 1 ? text(" of optimizer {}", tensor.optimizer) : "");
+      };
+      throw FileError(folder_, text("has {} in the optimizer's {}, and this engine in {}. {}", entry.name,
+                                    place(there), place(here), kOptimizerFix));
+    }
+    for (std::size_t k = 0; k < state_.optimizers.size(); ++k) {
+      state_.optimizers[k].source().set_settings(manifest_.optimizers[k].groups, true);
+    }
+  }
+
+  void verify(const Entry& entry) {
+    const SavedTensor& tensor = saved(entry);
+    const bool owns = entry.owner == state_.team().rank();
+    if (!tensor.weight && owns && !matches(entry.tensor, tensor.dtype, tensor.digests)) {
+      throw other_frozen_weight(folder_, entry.name, entry.tensor, tensor.dtype);
+    }
+    if (!entry.parameter) {
+      if (tensor.weight) stored_.verify(*tensor.weight);
+      return;
+    }
+    state_.optimizer_of(*entry.parameter).check_state(*entry.parameter, layout_of(tensor));
+    // Which runs of a slot this rank gets is settled only when the state is reset. They are usually
+    // those of the weight, and in any case some rank verifies each.
+    const ShardedTensor master = state_.masters.values(*entry.parameter);
+    const auto verify_share = [&](const SavedArray& array) {
+      if (array.shape != master.layout.sizes) {
+        if (owns) stored_.verify(array);
+        return;
+      }
+      for (const Run& run : master.runs) stored_.verify(array, run.begin, run.begin + run.count);
+    };
+    if (tensor.weight) verify_share(*tensor.weight);
+    for (const SavedArray& slot : std::views::values(tensor.slots)) verify_share(slot);
+  }
+
+  /// Each file is checked by some rank, also where fewer load than saved. Ranks beyond the saved
+  /// ones keep their own random state, since a copy would give two ranks the same dropout.
+  void verify_random_states() {
+    const Team& team = state_.team();
+    for (int file = team.rank(); file < std::ssize(manifest_.files); file += team.size()) {
+      std::vector<at::Tensor> states = stored_.random_states(file);
+      if (file == team.rank()) random_ = std::move(states);
+    }
+    if (random_.empty()) return;
+    if (manifest_.device != c10::DeviceTypeName(state_.job.device.type(), true))
+      random_[1] = random_[1].narrow(0, 0, 0);
+    // Shows that the generators take the saved states, and leaves the present ones in place.
     const std::vector<at::Tensor> present = state_.random_states();
     const auto restore = c10::make_scope_exit([&] { state_.set_random_states(present); });
     state_.set_random_states(random_);
   }
 
-  void match_model() const {
-    Shapes ours;
-    Shapes theirs;
-    for (const Entry& entry : entries_) ours[entry.name] = entry.description.shape;
-    for (const auto& [name, tensor] : manifest_.tensors) theirs[name] = tensor.shape;
-    require_same_shapes(ours, theirs, folder_);
+  void fill_parameter(int p, const SavedTensor& tensor) {
+    UpdateRule& rule = state_.optimizer_of(p).rule();
+    rule.reset(p, layout_of(tensor));
+    for (const auto& [name, slot] : tensor.slots) fill(rule.slot(p, name), slot);
+    if (!tensor.weight) return;
+    if (tensor.steps > 0 || state_.parameters[p].tensor.requires_grad()) {
+      for (const SliceIndex at : state_.parameters.plan().slices_of(p)) state_.masters.allocate(at.bucket);
+    }
+    fill(state_.masters.values(p), *tensor.weight);
   }
 
-  void match_optimizer() const {
-    constexpr std::string_view kFix =
-        "Build the optimizer as the saved run did, or take the weights alone with load_weights.";
-    const std::size_t groups = json::parse(manifest_.groups).size();
-    if (manifest_.optimizer != state_.optimizers.front().source().name() ||
-        groups != state_.optimizers.front().source().groups().size() ||
-        saved_moments() > (manifest_.optimizer == "SGD" ? 1 : 2)) {
-      throw FileError(folder_, text("was saved by {} with {} groups, and this optimizer is {} with {}. {}",
-                                    manifest_.optimizer, groups, state_.optimizers.front().source().name(),
-                                    state_.optimizers.front().source().groups().size(), kFix));
+  void fill(const ShardedTensor& target, const SavedArray& array) {
+    if (target.runs.empty()) return;
+    if (target.layout.dim_order != array.dim_order) {
+      return target.assign(stored_.read_whole(array));
     }
-    for (const Entry& entry : entries_) {
-      const int group = saved(entry).group;
-      if (group >= 0 && entry.description.group >= 0 && group != entry.description.group) {
-        throw FileError(folder_,
-                        text("has {} in the optimizer's group {}, and this optimizer in group {}. {}",
-                             entry.name, group, entry.description.group, kFix));
-      }
-    }
-    state_.optimizers.front().source().set_settings(manifest_.groups, true);
+    for (const Run& run : target.runs) stored_.read(array, run.begin, run.begin + run.count, target.write);
   }
 
-  /// This rank needs its own slices of a sharded parameter, and all of any other tensor.
-  void visit_needs(const Entry& entry, c10::function_ref<void(Field, const OwnedSlice&)> visit) const {
-    if (!entry.parameter) {
-      return visit(
-          Field::weight,
-          {{.parameter = -1, .begin = 0, .count = entry.tensor.numel(), .offset = 0, .padded = 0}, -1});
-    }
-    for (const Field field : {Field::weight, Field::first, Field::second}) {
-      if (!saved(entry).has(field) || (field != Field::weight && saved(entry).steps == 0)) continue;
-      for (const OwnedSlice& slice : state_.parameters[*entry.parameter].owned) visit(field, slice);
-    }
-  }
-
-  void apply(const Entry& entry) {
-    if (!entry.parameter && reordered(entry)) {
-      entry.tensor.detach().copy_(stored_.read_whole(entry.name, Field::weight));
+  void fill_whole(const at::Tensor& target, const SavedArray& array) {
+    if (!target.is_non_overlapping_and_dense() || memory_order(target) != array.dim_order) {
+      target.detach().copy_(stored_.read_whole(array));
       return;
     }
-    std::optional<std::pair<Field, at::Tensor>> whole;
-    visit_needs(entry, [&](Field field, const OwnedSlice& slice) {
-      const auto put = [&](std::int64_t at, const at::Tensor& values) {
-        if (entry.parameter) {
-          const int p = *entry.parameter;
-          return (field == Field::weight ? state_.masters.values(p)
-                                         : state_.optimizer_of(p).rule().slot(p, state_.slot_for(field)))
-              .write(at, values);
-        }
-        flattened(entry.tensor, entry.description.order).narrow(0, at, values.numel()).copy_(values);
-      };
-      if (!reordered(entry)) {
-        return stored_.read({entry.name, field, slice.begin, slice.begin + slice.count}, put);
-      }
-      if (!whole || whole->first != field) {
-        whole = {field, flattened(stored_.read_whole(entry.name, field), entry.description.order)};
-      }
-      put(slice.begin, whole->second.narrow(0, slice.begin, slice.count));
+    const at::Tensor flat = flattened(target, array.dim_order);
+    stored_.read(array, 0, flat.numel(), [&](std::int64_t at, const at::Tensor& values) {
+      flat.narrow(0, at, values.numel()).copy_(values);
     });
   }
 
   const TrainingState& state_;
-  const fs::path& folder_;
-  StoredCheckpoint stored_;
+  fs::path folder_;
+  StoredCheckpoint& stored_;
   const Manifest& manifest_;
   std::vector<Entry> entries_;
   std::vector<at::Tensor> random_;
 };
 
+/// The checkpoint that rank 0 found. All ranks load that one, even if a job replaces it meanwhile.
+struct Choice {
+  std::string manifest;
+  std::string data_folder;
+
+  static void fields(auto& self, auto& visit) { visit(self.manifest, self.data_folder); }
+};
+
 }  // namespace
 
-std::string load_checkpoint(TrainingState& state, const fs::path& folder,
-                            const std::function<void()>& before_writing) {
-  std::optional<Loader> loader;
-  std::exception_ptr unreadable;
-  try {
-    loader.emplace(state, folder);
-  } catch (...) {
-    unreadable = std::current_exception();
-  }
-  const std::vector<std::string> seen =
-      state.comm.team().all_gather(state.comm.call(), loader ? loader->manifest().folder : "");
+UserState load_checkpoint(TrainingState& state, const fs::path& folder,
+                          const std::vector<std::string>& module_state_keys,
+                          const std::function<void()>& before_writing) {
+  state.finish_background_save();
+  fs::path checkpoint;
+  std::optional<StoredCheckpoint> stored;
+  Choice choice;
   state.together([&] {
-    if (const auto other = std::ranges::find_if(seen, [&](const auto& name) { return name != seen[0]; });
-        other != seen.end()) {
-      throw FileError(folder, text("is not the same on rank 0 and rank {}. All ranks must pass the same "
-                                   "path, on a shared file system.",
-                                   other - seen.begin()));
+    BackgroundSave::join_all();  // another engine of this process may still be writing there
+    checkpoint = source_path(folder);
+    checkpoint = checkpoint_at(checkpoint).value_or(checkpoint);
+    if (state.team().rank() != 0) return;
+    despite_replacement([&] {
+      choice.manifest = Manifest::text_in(checkpoint);
+      stored.emplace(checkpoint, Manifest::parse(choice.manifest, checkpoint));
+    });
+    choice.data_folder = fs::absolute(checkpoint) / stored->manifest().folder;
+  });
+  choice = state.team().broadcast(state.comm.call(), choice);
+
+  std::optional<Loader> loader;
+  UserState user;
+  state.together([&] {
+    if (!stored) {
+      const fs::path data = state.find_shared(checkpoint, choice.data_folder);
+      stored.emplace(data.parent_path(), Manifest::parse(choice.manifest, checkpoint));
     }
-    if (!loader) std::rethrow_exception(unreadable);
-    loader->verify();
+    user = loader.emplace(state, checkpoint, *stored).verify(module_state_keys);
   });
   try {
     before_writing();
-    loader.value().apply();
+    loader->apply();
   } catch (...) {
     // The files changed or failed since they were verified. The state is now neither old nor new.
-    state.job.team.watchdog().fail("failed in the middle of a load: " + Failure::current().message);
+    state.team().watchdog().fail("failed in the middle of a load: " + Failure::current().message);
     throw;
   }
-  state.progress = loader.value().manifest().progress;
-  return loader.value().manifest().extra;
+  state.progress = stored->manifest().progress;
+  return user;
 }
 
 }  // namespace shardline

@@ -1,93 +1,142 @@
-// The checkpoint format of docs/checkpoints.md, as plain data.
+// The checkpoint format of docs/checkpoints.md, as plain data. Both versions are read into it.
 #pragma once
 
 #include <c10/core/ScalarType.h>
 
 #include <filesystem>
+#include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "engine/checkpoint/field.h"
-
 namespace shardline {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kFormatName = "shardline-checkpoint";
-/// Each save writes into a new folder: this, and a random token.
+/// Each save writes into a new data folder, named by this and a random token.
 constexpr std::string_view kDataFolderPrefix = "shardline-";
+/// In every rank's file: torch's generators for the CPU and the device, and the language's own.
+inline constexpr std::array kRandomKeys{"random/cpu", "random/device", "random/host"};
+/// In every rank's file since version 2: the checksums of its other tensors, sorted by name.
+constexpr const char* kChecksumsKey = "checksums";
 
 std::string rank_file_name(int rank);
 bool is_data_folder(std::string_view name);
 
-/// A range of one field's elements, in one rank's file.
+/// A range of an array's elements, which one rank's file holds as a flat tensor.
 struct Piece {
-  Field field = Field::weight;
   std::int64_t begin = 0;
   std::int64_t end = 0;
   int file = 0;
-  std::uint32_t checksum = 0;
-
-  /// Its name inside the file.
-  [[nodiscard]] std::string key(const std::string& tensor) const;
-  static void fields(auto& self, auto& visit) {
-    visit(self.field, self.begin, self.end, self.file, self.checksum);
-  }
 };
 
-struct SavedTensor {
-  std::vector<std::string> names;  ///< In the model's state dict: several if tied, none if outside.
-  bool is_buffer = false;
-  std::vector<std::int64_t> shape;
-  std::vector<std::int64_t> order;             ///< Of the dimensions, in which ranges count the elements.
-  c10::ScalarType dtype = c10::kFloat;         ///< In the model.
-  c10::ScalarType stored_dtype = c10::kFloat;  ///< In the files.
-  int group = -1;                              ///< Negative outside the optimizer.
-  std::int64_t steps = 0;
-  std::vector<Piece> pieces;  ///< Sorted. Those of a field cover the tensor exactly, or are absent.
+/// Consecutive pieces of one length in evenly spaced files. A bucket's shards make one series,
+/// which keeps the manifest's size independent of the number of ranks.
+struct PieceSeries {
+  std::int64_t begin = 0;
+  std::int64_t length = 0;
+  std::int64_t count = 1;
+  int first_file = 0;
+  int file_step = 0;
 
-  [[nodiscard]] bool has(Field field) const;
+  [[nodiscard]] std::int64_t end() const { return begin + length * count; }
+  [[nodiscard]] Piece operator[](std::int64_t index) const;
+};
+
+/// Elements that are stored in pieces: a weight, a slot of optimizer state, or a tensor of a payload.
+struct SavedArray {
+  std::string field;  ///< "weight", "state.<slot>", "extra" or "module_state".
+  std::string owner;  ///< The name of the parameter, the buffer or the payload's tensor.
+  c10::ScalarType dtype = c10::kFloat;
+  std::vector<std::int64_t> shape{};
+  std::vector<std::int64_t> dim_order{};  ///< Outermost first. Pieces count the elements in this order.
+  std::vector<PieceSeries> series{};      ///< In order. They cover the array exactly.
+
+  /// The name, in its file, of the piece that starts at `begin`.
+  [[nodiscard]] std::string key(std::int64_t begin) const;
+  /// Takes pieces in any order.
+  void set_pieces(std::vector<Piece> pieces);
+  /// Calls `visit` with each piece that holds any of the range.
+  void for_each_piece(std::int64_t begin, std::int64_t end,
+                      const std::function<void(const Piece&)>& visit) const;
+};
+
+/// Checksums of a tensor's elements in row-major order, by the name of the dtype that they were cast to.
+using Digests = std::map<std::string, std::uint32_t>;
+
+/// A parameter or a buffer.
+struct SavedTensor {
+  std::vector<std::string> names{};  ///< In the model's state dict: several if tied, none if outside it.
+  bool is_buffer = false;
+  std::vector<std::int64_t> shape{};
+  c10::ScalarType dtype = c10::kFloat;  ///< In the model.
+  std::optional<SavedArray> weight{};   ///< The master weight, if it has one. Absent if it was left out.
+  Digests digests{};                    ///< Of a frozen weight that was left out.
+  int optimizer = -1;                   ///< Negative outside the optimizers, and then so is `group`.
+  int group = -1;
+  std::int64_t steps = 0;
+  std::string values{};  ///< The optimizer's state that is no tensor. JSON, or empty.
+  std::map<std::string, SavedArray> slots{};
+};
+
+/// The user's `extra`, or a module's extra state.
+struct SavedPayload {
+  std::string json;
+  std::map<std::string, SavedArray> tensors{};
+};
+
+struct SavedOptimizer {
+  std::string name;    ///< Of its class.
+  std::string groups;  ///< A JSON array of each group's settings.
 };
 
 struct SavedFile {
   std::int64_t bytes = 0;
   std::uint32_t header_checksum = 0;
-  std::vector<std::uint32_t> random_checksums;  ///< For each of kRandomKeys.
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.bytes, self.header_checksum, self.random_checksums);
-  }
+  /// By key. Version 1 lists every tensor's here, and version 2 only that of kChecksumsKey.
+  std::map<std::string, std::uint32_t> checksums{};
 };
-
-inline constexpr std::array kRandomKeys{"random/cpu", "random/device", "random/host"};
 
 /// How far a run has got.
 struct RunProgress {
   std::int64_t steps = 0;
-  double weight_unit = 1;
+  double weight_unit = 1;  ///< What fp16 divides the losses' weights by.
 };
 
 struct Manifest {
+  int version = kFormatVersion;
   std::string folder;
   std::vector<SavedFile> files;
   std::map<std::string, SavedTensor> tensors;
+  std::vector<SavedOptimizer> optimizers;
   int stage = 0;
   std::string precision;
-  std::string device;         ///< Its type, which the device's random state belongs to.
-  std::string optimizer;      ///< "Adam", "AdamW" or "SGD".
-  std::string groups = "[]";  ///< JSON.
+  std::string device;  ///< Its type, which the device's random state belongs to.
   RunProgress progress;
   double loss_scale = 1;
   int good_steps = 0;
-  std::string extra = "null";  ///< JSON.
+  SavedPayload extra{"null"};
+  std::map<std::string, SavedPayload> module_states;  ///< By their keys in the state dict.
 
+  /// Every array, in an order that depends on their names alone.
+  [[nodiscard]] std::vector<const SavedArray*> arrays() const;
+
+  /// In the newest version.
   [[nodiscard]] std::string serialize() const;
   /// Throws Malformed, or NewerFormat.
   static Manifest parse(std::string_view source);
-  /// Throws FileError.
-  static Manifest read(const std::filesystem::path& checkpoint);
+  /// These throw FileError.
+  static std::string text_in(const std::filesystem::path& checkpoint);
+  static Manifest parse(std::string_view source, const std::filesystem::path& checkpoint);
+  static Manifest read(const std::filesystem::path& checkpoint) {
+    return parse(text_in(checkpoint), checkpoint);
+  }
 };
+
+/// Whether `folder` has a manifest.json that is shardline's, be it whole or damaged.
+bool has_our_manifest(const std::filesystem::path& folder);
 
 struct NewerFormat : std::runtime_error {
   using std::runtime_error::runtime_error;

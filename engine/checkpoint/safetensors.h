@@ -11,14 +11,21 @@ namespace shardline {
 
 /// "F32". Empty for a dtype that the format lacks.
 std::string_view dtype_name(c10::ScalarType dtype);
-/// Throws Malformed.
-c10::ScalarType dtype_named(const std::string& name);
+/// Undefined for a name that is none of torch's dtypes.
+c10::ScalarType dtype_named(std::string_view name);
+std::int64_t byte_count(c10::ScalarType dtype, const std::vector<std::int64_t>& shape);
 
-/// Bytes that are read or written at once. It bounds the memory that a save or a load needs.
-constexpr std::int64_t kChunkBytes = 512 << 10;
+/// Calls `visit` with the first element and the count of each chunk of a range. A chunk is what is
+/// read or written at once, so it bounds the memory that a save or a load needs.
+void for_each_chunk(c10::ScalarType dtype, std::int64_t begin, std::int64_t end,
+                    const std::function<void(std::int64_t, std::int64_t)>& visit);
 
-/// Returns `count` elements from `begin`, as a flat tensor on any device.
+/// Returns `count` elements from `begin`, as a flat tensor on any device. It is called in order.
 using Producer = std::function<at::Tensor(std::int64_t begin, std::int64_t count)>;
+/// Produces the elements of `get()` as they would lie in `dim_order`, holding it only meanwhile.
+Producer producer_of(std::function<at::Tensor()> get, std::vector<std::int64_t> dim_order);
+/// The dimension order of a contiguous tensor.
+std::vector<std::int64_t> row_major(std::size_t dimensions);
 
 struct OutgoingTensor {
   std::string name;
@@ -26,38 +33,36 @@ struct OutgoingTensor {
   std::vector<std::int64_t> shape;
   Producer produce;
   std::uint32_t checksum = 0;  ///< Set by the write.
+
+  /// Hands its bytes to `take` chunk by chunk, in host memory.
+  void stream(const std::function<void(std::string_view)>& take) const;
 };
 
-/// Returns the header's checksum.
-std::uint32_t write_safetensors(File& file, std::vector<OutgoingTensor>& tensors);
+using Metadata = std::map<std::string, std::string>;
 
+/// Writes wider dtypes first, and otherwise keeps the order. Returns the header's checksum.
+std::uint32_t write_safetensors(File& file, std::vector<OutgoingTensor>& tensors, Metadata metadata = {});
+
+/// A tensor in a file. Every error is a FileError.
 struct StoredTensor {
-  c10::ScalarType dtype;
+  std::string dtype_name;
+  c10::ScalarType dtype;  ///< Undefined if torch has none for it. Such a tensor cannot be read.
   std::vector<std::int64_t> shape;
-  std::int64_t begin;  ///< In bytes, from the end of the header.
+  std::int64_t begin;  ///< In bytes, from the start of the file.
   std::int64_t end;
+
+  /// A flat tensor on the CPU.
+  [[nodiscard]] at::Tensor read(const File& file, std::int64_t first, std::int64_t count) const;
+  [[nodiscard]] std::uint32_t checksum(const File& file) const;
 };
 
-/// Throws Malformed unless the header's tensors fill exactly `data_bytes`.
-std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view header,
-                                                             std::int64_t data_bytes);
+struct SafetensorsHeader {
+  std::map<std::string, StoredTensor> tensors;
+  Metadata metadata;
+  std::int64_t bytes = 0;
 
-/// Every error is a FileError.
-class SafetensorsFile {
- public:
-  /// Checks `header_checksum`, where given, before it parses anything.
-  explicit SafetensorsFile(File file, std::optional<std::uint32_t> header_checksum = {});
-
-  [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
-  [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
-  /// A flat tensor on the CPU.
-  [[nodiscard]] at::Tensor read(const StoredTensor& tensor, std::int64_t begin, std::int64_t count) const;
-  [[nodiscard]] std::uint32_t checksum(const StoredTensor& tensor) const;
-
- private:
-  File file_;
-  std::int64_t data_start_ = 0;
-  std::map<std::string, StoredTensor> tensors_;
+  /// Checks `checksum`, where given, before it parses anything. Throws FileError.
+  static SafetensorsHeader read(const File& file, std::optional<std::uint32_t> checksum = {});
 };
 
 }  // namespace shardline

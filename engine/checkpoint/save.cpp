@@ -1,9 +1,13 @@
-// A save writes a new folder of data, and then switches to it by renaming one file, the manifest.
+// Collects what each rank has to write. replacement.h describes how the files then replace the old.
 #include <ranges>
 
+#include "engine/checkpoint/background.h"
 #include "engine/checkpoint/checkpoint.h"
+#include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/weights.h"
+#include "engine/device/view.h"
+#include "engine/util/paths.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -11,222 +15,238 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kNextManifest = "manifest.next";
+/// What a rank tells rank 0 before it writes. Every rank lists the parameters alike, and rank 0's
+/// lists then go on with what it alone saves.
+struct Contribution {
+  std::vector<std::vector<Run>> runs;  ///< For each array.
+  /// For each weight that is left out. Empty unless this rank is its owner.
+  std::vector<std::vector<std::uint32_t>> digests;
 
-struct NamedPiece {
-  std::string tensor;
-  Piece piece;
-
-  static void fields(auto& self, auto& visit) { visit(self.tensor, self.piece); }
+  static void fields(auto& self, auto& visit) { visit(self.runs, self.digests); }
 };
 
-/// What a rank has written.
-struct Receipt {
-  SavedFile file;
-  std::vector<NamedPiece> pieces;
+class Saver {
+ public:
+  Saver(const TrainingState& state, const SaveRequest& request) : state_(state), request_(request) {
+    const std::vector<TrainingState::Entry> entries = state.entries();
+    for (const TrainingState::Entry& entry : entries) {
+      if (!entry.saved.is_buffer) add_tensor(entry);
+    }
+    const std::vector<at::Tensor> random = state.random_states();
+    for (std::size_t k = 0; k < random.size(); ++k) {
+      work_.tensors.push_back({kRandomKeys.at(k),
+                               c10::kByte,
+                               {random[k].numel()},
+                               producer_of([bytes = random[k]] { return bytes; }, {0})});
+    }
+    for (const SavedArray* array : arrays_) digest_ = crc32c(array->key(0), digest_);
+    if (state.team().rank() != 0) return;
 
-  static void fields(auto& self, auto& visit) { visit(self.file, self.pieces); }
+    for (const TrainingState::Entry& entry : entries) {
+      if (entry.saved.is_buffer) add_tensor(entry);
+    }
+    add_payload(work_.manifest.extra, request.user.extra, "extra", "");
+    for (const auto& [key, payload] : request.user.module_states) {
+      add_payload(work_.manifest.module_states[key], payload, "module_state", key + "/");
+    }
+    add_run();
+  }
+
+  [[nodiscard]] SaveWork& work() { return work_; }
+  [[nodiscard]] const Contribution& contribution() const { return own_; }
+  /// Equal on ranks that list the parameters' arrays alike.
+  [[nodiscard]] std::uint32_t digest() const { return digest_; }
+
+  /// On rank 0. Leaves only the files' sizes and checksums to be filled in.
+  void complete_manifest(const std::vector<Contribution>& all) {
+    for (std::size_t a = 0; a < arrays_.size(); ++a) {
+      std::vector<Piece> pieces;
+      for (int rank = 0; rank < std::ssize(all); ++rank) {
+        if (a >= all[rank].runs.size()) continue;
+        for (const Run& run : all[rank].runs[a]) pieces.push_back({run.begin, run.begin + run.count, rank});
+      }
+      arrays_[a]->set_pieces(std::move(pieces));
+    }
+    for (std::size_t w = 0; w < left_out_.size(); ++w) {
+      const auto& [saved, owner] = left_out_[w];
+      const std::vector<c10::ScalarType> dtypes = digest_dtypes(saved->dtype);
+      for (std::size_t d = 0; d < dtypes.size(); ++d) {
+        saved->digests[std::string(dtype_name(dtypes[d]))] = all[owner].digests.at(w).at(d);
+      }
+    }
+    Manifest& manifest = work_.manifest;
+    manifest.folder = work_.data_folder.filename();
+    manifest.files.assign(all.size(), Receipt{INT64_MAX, UINT32_MAX, UINT32_MAX}.saved_file());
+    try {
+      Manifest::parse(manifest.serialize());
+    } catch (const Malformed& error) {
+      throw FileError(work_.data_folder.parent_path() / kManifestName,
+                      text("could not be loaded again, so nothing was written: {}. If extra is large, put "
+                           "its numbers in tensors.",
+                           error.what()));
+    }
+  }
+
+ private:
+  void add_array(SavedArray& array, const std::string& field, const std::string& owner,
+                 const TensorLayout& layout, std::vector<Run> runs,
+                 const std::function<Producer(Run)>& producer) {
+    array = {field, owner, layout.dtype, layout.sizes, layout.dim_order};
+    for (const Run& run : runs)
+      work_.tensors.push_back({array.key(run.begin), layout.dtype, {run.count}, producer(run)});
+    arrays_.push_back(&array);
+    own_.runs.push_back(std::move(runs));
+  }
+
+  void add_sharded(SavedArray& array, const std::string& field, const std::string& owner,
+                   const ShardedTensor& tensor) {
+    add_array(array, field, owner, tensor.layout, tensor.runs, [&](Run run) -> Producer {
+      return [read = tensor.read, run](std::int64_t at, std::int64_t count) {
+        return read({run.begin + at, count});
+      };
+    });
+  }
+
+  void add_whole(SavedArray& array, const std::string& field, const std::string& owner,
+                 const at::Tensor& tensor, int writer) {
+    const TensorLayout layout{tensor.sizes().vec(), memory_order(tensor), tensor.scalar_type()};
+    std::vector<Run> runs;
+    if (writer == state_.team().rank() && tensor.numel() > 0) runs.push_back({0, tensor.numel()});
+    add_array(array, field, owner, layout, runs,
+              [&](Run /*run*/) { return producer_of([tensor] { return tensor; }, layout.dim_order); });
+  }
+
+  void add_tensor(const TrainingState::Entry& entry) {
+    SavedTensor& saved = work_.manifest.tensors[entry.name] = entry.saved;
+    if (entry.parameter) {
+      const UpdateRule& rule = state_.optimizer_of(*entry.parameter).rule();
+      const StateLayout layout = rule.layout(*entry.parameter);
+      saved.steps = layout.steps;
+      saved.values = layout.values;
+      for (const std::string& slot : std::views::keys(layout.slots)) {
+        add_sharded(saved.slots[slot], "state." + slot, entry.name, rule.slot(*entry.parameter, slot));
+      }
+    }
+    const bool was_updated = saved.steps > 0 || !saved.slots.empty() || !saved.values.empty();
+    if (!request_.frozen && !saved.is_buffer && !entry.tensor.requires_grad() && !was_updated) {
+      left_out_.emplace_back(&saved, entry.owner);
+      std::vector<std::uint32_t>& digests = own_.digests.emplace_back();
+      if (entry.owner != state_.team().rank()) return;
+      for (const c10::ScalarType dtype : digest_dtypes(saved.dtype))
+        digests.push_back(digest_as(dtype, entry.tensor));
+    } else if (entry.parameter) {
+      add_sharded(saved.weight.emplace(), "weight", entry.name, state_.masters.values(*entry.parameter));
+    } else {
+      add_whole(saved.weight.emplace(), "weight", entry.name, entry.tensor, entry.owner);
+    }
+  }
+
+  void add_payload(SavedPayload& saved, const Payload& payload, const std::string& field,
+                   const std::string& prefix) {
+    saved.json = payload.json;
+    for (const auto& [name, tensor] : payload.tensors) {
+      require_storable(prefix + name, tensor);
+      add_whole(saved.tensors[name], field, prefix + name, tensor, 0);
+    }
+  }
+
+  void add_run() {
+    Manifest& m = work_.manifest;
+    m.stage = state_.options.stage;
+    m.precision = name_of(state_.options.precision);
+    m.device = c10::DeviceTypeName(state_.job.device.type(), true);
+    m.optimizers = state_.saved_optimizers();
+    m.progress = state_.progress;
+    const kernels::Control control = state_.control.get();
+    m.loss_scale = control.loss_scale;
+    m.good_steps = control.good_steps;
+  }
+
+  const TrainingState& state_;
+  const SaveRequest& request_;
+  SaveWork work_;
+  Contribution own_;
+  std::vector<SavedArray*> arrays_;                     ///< In the manifest, in the order of own_.runs.
+  std::vector<std::pair<SavedTensor*, int>> left_out_;  ///< With their owners, in the order of own_.digests.
+  std::uint32_t digest_ = request_.wait ? 1 : 0;
 };
 
-bool is_rank_file(const std::string& name) {
-  const std::string digits = name.size() > 5 ? name.substr(5, name.find('.') - 5) : "";
-  return !digits.empty() && digits.size() < 9 &&
-         digits.find_first_not_of("0123456789") == std::string::npos &&
-         name == rank_file_name(std::stoi(digits));
-}
-
-/// Removes our own files from the data folders that `doomed` picks. Anything else stays, and so
-/// does a folder that holds it. What cannot be removed is left for the next save.
-void remove_data(const fs::path& checkpoint, const std::function<bool(const std::string&)>& doomed) {
-  std::error_code ignored;
-  for (const auto& folder : fs::directory_iterator(checkpoint, ignored)) {
-    const std::string name = folder.path().filename();
-    if (!is_data_folder(name) || folder.is_symlink(ignored) || !doomed(name)) continue;
-    for (const auto& file : fs::directory_iterator(folder, ignored)) {
-      const std::string leaf = file.path().filename();
-      if (leaf == kNextManifest || is_rank_file(leaf)) ::unlink(file.path().c_str());
-    }
-    ::rmdir(folder.path().c_str());
-  }
-}
-
-/// Frees the room that failed saves take up. If the manifest cannot be read, any of the folders
-/// may be the last good one, and all stay.
-void remove_leftovers(const fs::path& checkpoint) {
-  std::string in_use;
+void require_acceptable(const UserState& user) {
+  if (!user.refusal.empty()) throw Error(user.refusal);
   try {
-    if (fs::exists(fs::symlink_status(checkpoint / kManifestName))) {
-      in_use = Manifest::read(checkpoint).folder;
-    }
-  } catch (const std::runtime_error&) {
-    return;
-  }
-  remove_data(checkpoint, [&](const std::string& name) { return name != in_use; });
-}
-
-void require_ours(const fs::path& manifest) {
-  if (std::error_code error; !fs::exists(fs::symlink_status(manifest, error))) return;
-  const File file = File::open(manifest, false);
-  if (file.read(0, std::min<std::int64_t>(file.size(), 1 << 16)).find(kFormatName) == std::string::npos) {
-    throw FileError(manifest,
-                    "is not shardline's, and a save would replace it. Move it, or save in another folder.");
-  }
-}
-
-Receipt write_shard(const TrainingState& state, const std::vector<TrainingState::Entry>& entries,
-                    const std::vector<std::int64_t>& steps, const fs::path& data) {
-  const Job& job = state.job;
-  Receipt receipt;
-  std::vector<OutgoingTensor> tensors;
-  const auto add = [&](const TrainingState::Entry& entry, Piece piece, Producer produce) {
-    tensors.push_back({piece.key(entry.name),
-                       entry.description.stored_dtype,
-                       {piece.end - piece.begin},
-                       std::move(produce)});
-    receipt.pieces.push_back({entry.name, piece});
-  };
-  int turn = 0;
-  for (const TrainingState::Entry& entry : entries) {
-    if (!entry.parameter) {
-      // Ranks take turns at what they all hold alike. Rank 0 speaks for what may differ.
-      const bool alike = !entry.description.is_buffer && !is_ignored(entry.name, state.options.ignore);
-      if (job.team.rank() == (alike ? turn++ % job.team.size() : 0) && entry.tensor.numel() > 0) {
-        add(entry, {Field::weight, 0, entry.tensor.numel(), job.team.rank()},
-            producer_of([&] { return entry.tensor; }, entry.description.order));
-      }
-      continue;
-    }
-    const int p = *entry.parameter;
-    const UpdateRule& rule = state.optimizer_of(p).rule();
-    for (const Field field : {Field::weight, Field::first, Field::second}) {
-      if (field != Field::weight && (steps[p] == 0 || state.slot_for(field).empty())) continue;
-      const ShardedTensor values =
-          field == Field::weight ? state.masters.values(p) : rule.slot(p, state.slot_for(field));
-      for (const Run& run : values.runs) {
-        add(entry, {field, run.begin, run.begin + run.count, job.team.rank()},
-            [read = values.read, run](std::int64_t at, std::int64_t count) {
-              return read({run.begin + at, count});
-            });
-      }
-    }
-  }
-  const std::vector<at::Tensor> random = state.random_states();
-  for (std::size_t k = 0; k < random.size(); ++k) {
-    tensors.push_back(
-        {kRandomKeys.at(k), c10::kByte, {random[k].numel()}, producer_of([&, k] { return random[k]; }, {0})});
-  }
-
-  File file = File::create(data / rank_file_name(job.team.rank()));
-  receipt.file.header_checksum = write_safetensors(file, tensors);
-  receipt.file.bytes = file.size();
-  file.commit();
-  sync_folder(data);
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    (i < receipt.pieces.size() ? receipt.pieces[i].piece.checksum
-                               : receipt.file.random_checksums.emplace_back()) = tensors[i].checksum;
-  }
-  return receipt;
-}
-
-Manifest describe(const TrainingState& state, const std::vector<TrainingState::Entry>& entries,
-                  const std::vector<std::int64_t>& steps, const std::vector<Receipt>& receipts) {
-  Manifest m;
-  m.stage = state.options.stage;
-  m.precision = name_of(state.options.precision);
-  m.device = c10::DeviceTypeName(state.job.device.type(), true);
-  m.optimizer = state.optimizers.front().source().name();
-  m.groups = state.optimizers.front().source().settings();
-  m.progress = state.progress;
-  const kernels::Control control = state.control.get();
-  m.loss_scale = control.loss_scale;
-  m.good_steps = control.good_steps;
-  for (const TrainingState::Entry& entry : entries) {
-    (m.tensors[entry.name] = entry.description).steps = entry.parameter ? steps[*entry.parameter] : 0;
-  }
-  for (const Receipt& receipt : receipts) {
-    m.files.push_back(receipt.file);
-    for (const auto& [tensor, piece] : receipt.pieces) m.tensors[tensor].pieces.push_back(piece);
-  }
-  for (SavedTensor& tensor : std::views::values(m.tensors)) {
-    std::ranges::sort(tensor.pieces, {},
-                      [](const Piece& piece) { return std::pair(piece.field, piece.begin); });
-  }
-  return m;
-}
-
-void switch_to(const Manifest& manifest, const fs::path& checkpoint) {
-  const std::string content = manifest.serialize();
-  try {
-    Manifest::parse(content);
+    parse_json(user.extra.json);
   } catch (const Malformed& error) {
-    throw FileError(checkpoint / kManifestName,
-                    text("could not be loaded again, so it was not written: {}.", error.what()));
+    throw Error(text("extra is not JSON that a checkpoint can hold: {}.", error.what()));
   }
-  File next = File::create(checkpoint / manifest.folder / kNextManifest);
-  next.append(content);
-  next.commit();
-  move_file(next.path(), checkpoint / kManifestName);
-  remove_data(checkpoint, [&](const std::string& name) { return name != manifest.folder; });
 }
+
+/// The data folder of the save, and the digest that every rank's lists must have.
+struct Announcement {
+  std::string data_folder;
+  std::uint32_t digest = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.data_folder, self.digest); }
+};
 
 }  // namespace
 
-void save_checkpoint(const TrainingState& state, const fs::path& folder, const std::string& extra,
-                     const std::string& refusal) {
-  const bool leads = state.job.team.rank() == 0;
-  const std::string name =
-      state.comm.team().broadcast(state.comm.call(), std::string(kDataFolderPrefix) + random_token());
-  const fs::path data = folder / name;
-  std::vector<TrainingState::Entry> entries;
-  std::vector<std::int64_t> steps;
+void save_checkpoint(const TrainingState& state, const fs::path& folder, const SaveRequest& request) {
+  state.finish_background_save();
+  const Team& team = state.team();
+  const bool leads = team.rank() == 0;
+  fs::path checkpoint;
+  std::optional<Saver> saver;
+  Announcement announcement;
   state.together([&] {
-    if (!refusal.empty()) throw Error(refusal);
-    try {
-      parse_json(extra);
-    } catch (const Malformed& error) {
-      throw Error(text("extra is not JSON that a checkpoint can hold: {}.", error.what()));
-    }
-    if (folder.empty()) throw Error("the folder's name is empty.");
-    entries = state.entries();
-    for (int p = 0; p < state.parameters.count(); ++p)
-      steps.push_back(state.optimizer_of(p).rule().layout(p).steps);
-    static_cast<void>(state.slot_for(Field::first));
+    require_acceptable(request.user);
+    for (const ShardedOptimizer& optimizer : state.optimizers) optimizer.source().require_portable_state();
+    // The program may change its working folder during a background save.
+    checkpoint = fs::absolute(target_path(folder));
+    saver.emplace(state, request);
     if (!leads) return;
-    make_folders(folder);
-    require_ours(folder / kManifestName);
-    remove_leftovers(folder);
-    make_folders(data);
+    saver->work().replacement = std::make_unique<Replacement>(checkpoint, state.patience());
+    announcement = {saver->work().replacement->data_folder(), saver->digest()};
   });
-  try {
-    Receipt receipt;
-    state.together([&] {
-      if (std::error_code error; !fs::is_directory(data, error)) {
-        throw FileError(folder,
-                        "is not the folder that rank 0 saves in. All ranks must pass the same path, on a "
-                        "shared file system.");
-      }
-      receipt = write_shard(state, entries, steps, data);
-    });
-    const std::vector<Receipt> receipts = state.comm.team().gather(state.comm.call(), receipt);
-    state.together([&] {
-      if (!leads) return;
-      Manifest manifest = describe(state, entries, steps, receipts);
-      manifest.folder = name;
-      manifest.extra = extra;
-      switch_to(manifest, folder);
-    });
-  } catch (const CheckpointError&) {
-    if (leads) remove_leftovers(folder);  // a full disk gets its room back
-    throw;
+  announcement = team.broadcast(state.comm.call(), announcement);
+  SaveWork& work = saver->work();
+  state.together([&] {
+    if (saver->digest() != announcement.digest) {
+      throw Error(
+          "it would save other tensors than rank 0, or in another way. All ranks must pass the same "
+          "frozen and wait, and freeze the same parameters.");
+    }
+    work.data_folder = state.find_shared(checkpoint, announcement.data_folder);
+  });
+  const std::vector<Contribution> contributions = team.gather(state.comm.call(), saver->contribution());
+  state.together([&] {
+    if (leads) saver->complete_manifest(contributions);
+    if (!request.wait) take_snapshot(work.tensors);
+  });
+  if (!request.wait) {
+    state.background_save = std::make_shared<BackgroundSave>(team, state.options.timeout, std::move(work));
+    return;
   }
+
+  Receipt receipt;
+  state.together([&] { receipt = write_rank_file(work.data_folder, team.rank(), std::move(work.tensors)); });
+  const std::vector<Receipt> receipts = team.gather(state.comm.call(), receipt);
+  state.together([&] {
+    if (!leads) return;
+    work.commit(receipts);
+    work.replacement.reset();
+  });
 }
 
-void export_model(const TrainingState& state, const fs::path& file) {
+void export_model(const TrainingState& state, const fs::path& target, const UserState& user,
+                  const ExportForm& form) {
   // An aborted gather ends without an error, and its weights must not replace a good file.
   state.comm.drain();
-  state.job.team.watchdog().check();
+  state.team().watchdog().check();
+  state.together([&] { require_acceptable(user); });
   state.together([&] {
-    if (state.job.team.rank() == 0) write_weights(weights_of(state.registry), file);
+    if (state.team().rank() != 0) return;
+    write_state_dict(state_dict_of(state.registry, user.module_states), target_path(target), form,
+                     state.patience());
   });
 }
 

@@ -4,113 +4,136 @@
 
 #include "engine/checkpoint/json.h"
 #include "engine/device/view.h"
+#include "engine/util/file_lock.h"
 #include "engine/util/text.h"
 
 namespace shardline {
-namespace {
 
-const StoredTensor& find(const SafetensorsFile& file, const std::string& key, c10::ScalarType dtype) {
-  const auto found = file.tensors().find(key);
-  if (found == file.tensors().end() || found->second.dtype != dtype || found->second.shape.size() != 1) {
-    throw FileError(file.path(), text("is damaged: it lacks {}.", key));
+StoredCheckpoint StoredCheckpoint::open(const std::filesystem::path& folder) {
+  return despite_replacement([&] { return StoredCheckpoint(folder, Manifest::read(folder)); });
+}
+
+StoredCheckpoint::StoredCheckpoint(std::filesystem::path folder, Manifest manifest)
+    : folder_(std::move(folder)), manifest_(std::move(manifest)), locked_(File::open(path_of(0))) {
+  // If the lock is taken, the file is about to go, and the next attempt finds the new manifest.
+  if (!lock_for_reading(locked_.descriptor())) throw FileError(locked_.path(), "is being replaced.");
+}
+
+std::filesystem::path StoredCheckpoint::path_of(int index) const {
+  return folder_ / manifest_.folder / rank_file_name(index);
+}
+
+const File& StoredCheckpoint::file(int index) {
+  constexpr std::size_t kMostOpen = 256;
+  if (const auto found = open_.find(index); found != open_.end()) return found->second;
+  if (open_.size() >= kMostOpen) open_.clear();
+  File opened = File::open(path_of(index));
+  if (const std::int64_t bytes = manifest_.files.at(index).bytes; opened.size() != bytes) {
+    throw FileError(opened.path(), text("is damaged{}: it has {} bytes, not {}.",
+                                        opened.size() < bytes ? ", cut short" : "", opened.size(), bytes));
+  }
+  return open_.emplace(index, std::move(opened)).first->second;
+}
+
+StoredCheckpoint::Contents& StoredCheckpoint::contents(int index) {
+  if (const auto found = contents_.find(index); found != contents_.end()) return found->second;
+  const SavedFile& saved = manifest_.files.at(index);
+  Contents& listed = contents_[index] = {SafetensorsHeader::read(file(index), saved.header_checksum).tensors,
+                                         saved.checksums};
+  if (manifest_.version == 1) return listed;
+
+  const StoredTensor& table = find(index, kChecksumsKey, c10::kByte);
+  std::vector<std::uint32_t> checksums(listed.tensors.size() - 1);
+  if (table.shape.front() != std::ssize(checksums) * 4) {
+    throw FileError(path_of(index), "is damaged: it does not have a checksum for each tensor.");
+  }
+  check(index, kChecksumsKey, table);
+  file(index).read(table.begin, checksums.data(), table.shape.front());
+  auto checksum = checksums.begin();
+  for (const auto& [key, tensor] : listed.tensors) {
+    if (&tensor != &table) listed.checksums[key] = *checksum++;
+  }
+  return listed;
+}
+
+const StoredTensor& StoredCheckpoint::find(int index, const std::string& key, c10::ScalarType dtype) {
+  const auto& tensors = contents(index).tensors;
+  const auto found = tensors.find(key);
+  if (found == tensors.end() || found->second.dtype != dtype || found->second.shape.size() != 1) {
+    throw FileError(path_of(index), text("is damaged: it lacks {}.", shortened(key)));
   }
   return found->second;
 }
 
-void check(const SafetensorsFile& file, const StoredTensor& stored, std::uint32_t checksum,
-           const std::string& key) {
-  if (file.checksum(stored) != checksum) {
-    throw FileError(file.path(), text("is damaged: the checksum of {} does not match. Restore it from a "
-                                      "copy, or use another checkpoint.",
-                                      key));
+const StoredTensor& StoredCheckpoint::find(const SavedArray& array, const Piece& piece) {
+  const StoredTensor& stored = find(piece.file, array.key(piece.begin), array.dtype);
+  if (stored.shape.front() != piece.end - piece.begin) {
+    throw FileError(path_of(piece.file), text("is damaged: {} has another length than the manifest says.",
+                                              shortened(array.key(piece.begin))));
   }
+  return stored;
 }
 
-}  // namespace
-
-StoredCheckpoint::StoredCheckpoint(std::filesystem::path folder)
-    : folder_(std::move(folder)), manifest_(Manifest::read(folder_)) {
-  if (std::error_code error; std::filesystem::is_symlink(folder_ / manifest_.folder, error)) {
-    throw FileError(folder_ / manifest_.folder,
-                    "is a symbolic link, which may lead out of the checkpoint. Copy the folder itself.");
+void StoredCheckpoint::check(int index, const std::string& key, const StoredTensor& stored) {
+  Contents& listed = contents(index);
+  if (listed.verified.contains(&stored)) return;
+  if (stored.checksum(file(index)) != listed.checksums[key]) {
+    throw FileError(path_of(index), text("is damaged: the checksum of {} does not match. Restore it from a "
+                                         "copy, or use another checkpoint.",
+                                         shortened(key)));
   }
+  listed.verified.insert(&stored);
 }
 
-const SafetensorsFile& StoredCheckpoint::open(int index) {
-  constexpr std::size_t kMostOpen = 256;
-  if (const auto found = files_.find(index); found != files_.end()) return found->second;
-  if (files_.size() >= kMostOpen) files_.clear();
-  const SavedFile& saved = manifest_.files.at(index);
-  File file = File::open(folder_ / manifest_.folder / rank_file_name(index), false);
-  if (file.size() != saved.bytes) {
-    throw FileError(file.path(),
-                    text("is damaged{}: it has {} bytes, not {}.",
-                         file.size() < saved.bytes ? ", cut short" : "", file.size(), saved.bytes));
-  }
-  return files_.try_emplace(index, std::move(file), saved.header_checksum).first->second;
+void StoredCheckpoint::verify(const SavedArray& array, std::int64_t begin, std::int64_t end) {
+  array.for_each_piece(
+      begin, end, [&](const Piece& piece) { check(piece.file, array.key(piece.begin), find(array, piece)); });
 }
 
-void StoredCheckpoint::locate(
-    const Range& range,
-    c10::function_ref<void(const Piece&, const SafetensorsFile&, const StoredTensor&)> visit) {
-  const SavedTensor& tensor = manifest_.tensors.at(range.tensor);
-  auto piece = std::ranges::upper_bound(tensor.pieces, std::pair(range.field, range.begin), {},
-                                        [](const Piece& p) { return std::pair(p.field, p.end); });
-  for (; piece != tensor.pieces.end() && piece->field == range.field && piece->begin < range.end; ++piece) {
-    const SafetensorsFile& file = open(piece->file);
-    const StoredTensor& stored = find(file, piece->key(range.tensor), tensor.stored_dtype);
-    if (stored.shape.front() != piece->end - piece->begin) {
-      throw FileError(file.path(), text("is damaged: {} has another length than the manifest says.",
-                                        piece->key(range.tensor)));
-    }
-    visit(*piece, file, stored);
-  }
-}
-
-void StoredCheckpoint::verify(const Range& range) {
-  locate(range, [&](const Piece& piece, const SafetensorsFile& file, const StoredTensor& stored) {
-    if (verified_.insert(&piece).second) check(file, stored, piece.checksum, piece.key(range.tensor));
-  });
-}
+void StoredCheckpoint::verify(const SavedArray& array) { verify(array, 0, element_count(array.shape)); }
 
 void StoredCheckpoint::verify_all() {
-  for (int file = 0; file < std::ssize(manifest_.files); ++file) random_states(file);
-  for (const auto& [name, tensor] : manifest_.tensors) {
-    for (const Piece& piece : tensor.pieces) verify({name, piece.field, piece.begin, piece.end});
-  }
+  for (int index = 0; index < std::ssize(manifest_.files); ++index) random_states(index);
+  for (const SavedArray* array : manifest_.arrays()) verify(*array);
 }
 
-void StoredCheckpoint::read(const Range& range,
+void StoredCheckpoint::read(const SavedArray& array, std::int64_t begin, std::int64_t end,
                             const std::function<void(std::int64_t, const at::Tensor&)>& take) {
-  locate(range, [&](const Piece& piece, const SafetensorsFile& file, const StoredTensor& stored) {
-    const std::int64_t chunk = kChunkBytes / static_cast<std::int64_t>(c10::elementSize(stored.dtype));
-    const std::int64_t end = std::min(range.end, piece.end);
-    for (std::int64_t at = std::max(range.begin, piece.begin); at < end; at += chunk) {
-      take(at, file.read(stored, at - piece.begin, std::min(chunk, end - at)));
-    }
+  array.for_each_piece(begin, end, [&](const Piece& piece) {
+    const StoredTensor& stored = find(array, piece);
+    for_each_chunk(array.dtype, std::max(begin, piece.begin), std::min(end, piece.end),
+                   [&](std::int64_t at, std::int64_t count) {
+                     take(at, stored.read(file(piece.file), at - piece.begin, count));
+                   });
   });
 }
 
-at::Tensor StoredCheckpoint::read_whole(const std::string& name, Field field) {
-  const SavedTensor& tensor = manifest_.tensors.at(name);
-  const Range all{name, field, 0, element_count(tensor.shape)};
-  verify(all);  // which also shows that the files hold as much as is allocated next
-  const at::Tensor flat = at::empty({all.end}, tensor.stored_dtype);
-  read(all,
-       [&](std::int64_t at, const at::Tensor& chunk) { flat.narrow(0, at, chunk.numel()).copy_(chunk); });
-  return flat.as_strided(tensor.shape, strides_for(tensor.shape, tensor.order));
+at::Tensor StoredCheckpoint::read_whole(const SavedArray& array) {
+  verify(array);  // which also shows that the files hold as much as is allocated next
+  const at::Tensor flat =
+      at::empty({element_count(array.shape)}, at::TensorOptions(array.dtype).device(c10::kCPU));
+  array.for_each_piece(0, flat.numel(), [&](const Piece& piece) {
+    const StoredTensor& stored = find(array, piece);
+    file(piece.file).read(stored.begin, flat.narrow(0, piece.begin, 1).data_ptr(), stored.end - stored.begin);
+  });
+  return tensor_over(flat.storage(), array.dtype, array.shape, strides_for(array.shape, array.dim_order));
+}
+
+Payload StoredCheckpoint::read_payload(const SavedPayload& saved) {
+  Payload payload{saved.json};
+  for (const auto& [name, array] : saved.tensors) payload.tensors[name] = read_whole(array);
+  return payload;
 }
 
 std::vector<at::Tensor> StoredCheckpoint::random_states(int index) {
-  const SafetensorsFile& file = open(index);
   std::vector<at::Tensor> states;
-  for (std::size_t k = 0; k < kRandomKeys.size(); ++k) {
-    const StoredTensor& stored = find(file, kRandomKeys[k], c10::kByte);
+  for (const char* key : kRandomKeys) {
+    const StoredTensor& stored = find(index, key, c10::kByte);
     if (stored.shape.front() > kLargestJson) {
-      throw FileError(file.path(), "is damaged: its random state is over the limit.");
+      throw FileError(path_of(index), "is damaged: its random state is over the limit.");
     }
-    check(file, stored, manifest_.files[index].random_checksums[k], kRandomKeys[k]);
-    states.push_back(file.read(stored, 0, stored.shape.front()));
+    check(index, key, stored);
+    states.push_back(stored.read(file(index), 0, stored.shape.front()));
   }
   return states;
 }

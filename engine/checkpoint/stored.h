@@ -1,48 +1,72 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <set>
 
 #include "engine/checkpoint/manifest.h"
+#include "engine/checkpoint/payload.h"
 #include "engine/checkpoint/safetensors.h"
 
 namespace shardline {
 
-/// A checkpoint on the disk. It needs no model, and opens only the files that are asked for.
-/// Every error is a FileError.
+/// A checkpoint on the disk. It needs no model, and opens only the files that are asked for. While
+/// it lives, a save in the same folder leaves its data in place. Every error is a FileError.
 class StoredCheckpoint {
  public:
-  explicit StoredCheckpoint(std::filesystem::path folder);
+  /// The checkpoint that is in `folder` now.
+  static StoredCheckpoint open(const std::filesystem::path& folder);
+  StoredCheckpoint(std::filesystem::path folder, Manifest manifest);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
-  struct Range {
-    const std::string& tensor;
-    Field field;
-    std::int64_t begin;
-    std::int64_t end;
-  };
   /// Checks the pieces that hold any of the range, once each.
-  void verify(const Range& range);
+  void verify(const SavedArray& array, std::int64_t begin, std::int64_t end);
+  void verify(const SavedArray& array);
   void verify_all();
+
   /// Hands the range to `take` in flat chunks, each with the index of its first element.
-  void read(const Range& range, const std::function<void(std::int64_t, const at::Tensor&)>& take);
-  /// A whole field, in the tensor's shape.
-  at::Tensor read_whole(const std::string& name, Field field);
-  /// A rank's verified states, for each of kRandomKeys.
+  void read(const SavedArray& array, std::int64_t begin, std::int64_t end,
+            const std::function<void(std::int64_t, const at::Tensor&)>& take);
+  /// These three verify what they return.
+  at::Tensor read_whole(const SavedArray& array);
+  Payload read_payload(const SavedPayload& saved);
+  /// A rank's states, for each of kRandomKeys.
   std::vector<at::Tensor> random_states(int index);
 
  private:
-  const SafetensorsFile& open(int index);
-  /// Calls `visit` with each piece that holds any of the range, and where it is.
-  void locate(const Range& range,
-              c10::function_ref<void(const Piece&, const SafetensorsFile&, const StoredTensor&)> visit);
+  struct Contents {
+    std::map<std::string, StoredTensor> tensors;
+    std::map<std::string, std::uint32_t> checksums;
+    std::set<const StoredTensor*> verified{};
+  };
+
+  [[nodiscard]] std::filesystem::path path_of(int index) const;
+  const File& file(int index);
+  Contents& contents(int index);
+  /// The flat tensor `key` in a rank's file.
+  const StoredTensor& find(int index, const std::string& key, c10::ScalarType dtype);
+  const StoredTensor& find(const SavedArray& array, const Piece& piece);
+  void check(int index, const std::string& key, const StoredTensor& stored);
 
   std::filesystem::path folder_;
   Manifest manifest_;
-  std::map<int, SafetensorsFile> files_;
-  std::set<const Piece*> verified_;
+  File locked_;  ///< Rank 0's file, whose lock stands for the whole data folder.
+  std::map<int, File> open_;
+  std::map<int, Contents> contents_;
 };
+
+/// Repeats `read` if it fails because a writer replaced the files meanwhile. Each save and split
+/// export names its files anew, so the same error twice in a row is no such case.
+template <class Read>
+auto despite_replacement(const Read& read) {
+  constexpr int kMostAttempts = 100;
+  std::string last;
+  for (int attempt = 1;; ++attempt) {
+    try {
+      return read();
+    } catch (const FileError& error) {
+      if (std::exchange(last, error.what()) == error.what() || attempt == kMostAttempts) throw;
+    }
+  }
+}
 
 }  // namespace shardline

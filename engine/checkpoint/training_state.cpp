@@ -1,8 +1,10 @@
 #include <ATen/Context.h>
 #include <ATen/core/Generator.h>
 
+#include "engine/checkpoint/background.h"
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/weights.h"
+#include "engine/util/paths.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -27,14 +29,13 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
   const auto add = [&](const std::string& name, const at::Tensor& tensor,
                        std::optional<int> p) -> SavedTensor& {
     const auto [at, fresh] = indices.emplace(tensor.unsafeGetTensorImpl(), entries.size());
-    if (!fresh) return entries[at->second].description;
+    if (!fresh) return entries[at->second].saved;
     require_storable(name, tensor);
-    SavedTensor& saved = entries.emplace_back(Entry{name, tensor, p, {}}).description;
+    SavedTensor& saved = entries.emplace_back(Entry{name, tensor, p, {}}).saved;
     saved.shape = tensor.sizes().vec();
-    saved.order = p ? parameters[*p].dim_order : memory_order(tensor);
     saved.dtype = tensor.scalar_type();
-    saved.stored_dtype = p && saved.dtype != c10::kDouble ? c10::kFloat : saved.dtype;
     saved.group = p ? optimizer_of(*p).settings().group_of[*p] : -1;
+    saved.optimizer = saved.group < 0 ? -1 : parameters[*p].optimizer;
     return saved;
   };
   for (const auto* list : {&registry.parameters, &registry.buffers}) {
@@ -46,16 +47,29 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
     }
   }
   for (int p = 0; p < parameters.count(); ++p) add(parameters[p].name, parameters[p].tensor, p);
+  int turn = 0;
+  for (Entry& entry : entries) {
+    if (!entry.saved.is_buffer && !is_ignored(entry.name, options.ignore))
+      entry.owner = turn++ % team().size();
+  }
   return entries;
 }
 
-std::string TrainingState::slot_for(Field field) const {
-  OptimizerSource& source = optimizers.front().source();
-  if (optimizers.size() > 1 || source.rule() != Rule::fused)
-    throw Error("a checkpoint holds one Adam, AdamW or SGD alone.");
-  const std::vector<std::string> slots = fused_slots(optimizers.front().settings().groups.front());
-  const auto index = static_cast<std::size_t>(field) - 1;
-  return index < slots.size() ? slots[index] : "";
+std::vector<SavedOptimizer> TrainingState::saved_optimizers() const {
+  std::vector<SavedOptimizer> saved;
+  for (const ShardedOptimizer& optimizer : optimizers)
+    saved.push_back({optimizer.source().name(), optimizer.source().settings()});
+  return saved;
+}
+
+std::filesystem::path TrainingState::find_shared(const std::filesystem::path& checkpoint,
+                                                 const std::filesystem::path& leaders) const {
+  std::filesystem::path data = std::filesystem::absolute(checkpoint) / leaders.filename();
+  // Under rank 0's own path, a network file system may just be slow to show it.
+  if (poll_until(data == leaders ? patience() : 0, [&] { return exists_now(data); })) return data;
+  throw FileError(
+      checkpoint,
+      "is not the folder that rank 0 sees. All ranks must pass the same path, on a shared file system.");
 }
 
 std::vector<at::Tensor> TrainingState::random_states() const {
@@ -84,8 +98,12 @@ void TrainingState::set_random_states(const std::vector<at::Tensor>& states) con
   if (states[2].numel() > 0) model.set_random_state({View::of(states[2]).get<char>(), states[2].nbytes()});
 }
 
+void TrainingState::finish_background_save() const {
+  if (const auto last = std::exchange(background_save, nullptr)) last->settle(comm.call().name);
+}
+
 void TrainingState::together(const std::function<void()>& work) const {
-  comm.team().together(comm.call(), [&] { as_checkpoint_error(text(" on rank {}", job.team.rank()), work); });
+  team().together(comm.call(), [&] { as_checkpoint_error(text(" on rank {}", job.team.rank()), work); });
 }
 
 }  // namespace shardline

@@ -1,21 +1,106 @@
 #include "engine/checkpoint/weights.h"
 
-#include <numeric>
+#include <ranges>
+#include <set>
 
+#include "engine/checkpoint/background.h"
+#include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
-#include "engine/checkpoint/stored.h"
-#include "engine/device/view.h"
 #include "engine/util/failure.h"
+#include "engine/util/paths.h"
 #include "engine/util/text.h"
-#include "engine/world/job.h"
 
 namespace shardline {
 namespace {
 
-std::vector<NamedTensor> state_dict(const Registry& registry) {
+std::vector<NamedTensor> persistent_tensors(const Registry& registry) {
   std::vector<NamedTensor> all = registry.parameters;
   std::ranges::copy_if(registry.buffers, std::back_inserter(all), &NamedTensor::persistent);
   return all;
+}
+
+LazyTensor lazy_view(const std::string& name, const at::Tensor& tensor) {
+  require_storable(name, tensor);
+  return {tensor.scalar_type(), tensor.sizes().vec(), [tensor] { return tensor; }};
+}
+
+void rename_for_model(StateDict& state, const std::vector<NamedTensor>& targets,
+                      const WeightsRequest& request) {
+  if (!request.rename) return;
+  std::set<std::string> names;
+  for (const NamedTensor& target : targets) names.insert(target.name);
+  std::map<std::string, LazyTensor> renamed;
+  for (auto& [stored, tensor] : state.tensors) {
+    const std::optional<std::string> name = names.contains(stored) ? stored : request.rename(stored);
+    if (name)
+      renamed[state.tensors.contains(*name) || renamed.contains(*name) ? stored : *name] = std::move(tensor);
+  }
+  state.tensors = std::move(renamed);
+}
+
+void require_convertible(const LazyTensor& stored, const NamedTensor& target,
+                         const std::filesystem::path& source) {
+  const c10::ScalarType dtype = target.tensor.scalar_type();
+  if (!stored.unknown_dtype.empty()) {
+    throw FileError(source, text("holds {} in the dtype {}, which torch lacks. Convert the file first.",
+                                 target.name, stored.unknown_dtype));
+  }
+  constexpr auto kPacked = c10::ScalarType::Float4_e2m1fn_x2;
+  if (stored.dtype != dtype && (stored.dtype == kPacked || dtype == kPacked)) {
+    throw FileError(source, text("holds {} as {}, which torch cannot convert to {}.", target.name,
+                                 dtype_name(stored.dtype), dtype_name(dtype)));
+  }
+}
+
+LoadedWeights copy_weights(StateDict state, const std::vector<NamedTensor>& targets,
+                           const std::filesystem::path& source, const WeightsRequest& request) {
+  LoadedWeights result;
+  for (const std::string& key : request.module_state_keys) {
+    if (auto payload = state.take_module_state(key)) result.module_states[key] = std::move(*payload);
+  }
+  rename_for_model(state, targets, request);
+
+  Shapes ours;
+  Shapes theirs;
+  std::set<const void*> supplied;
+  for (const NamedTensor& target : targets) {
+    require_storable(target.name, target.tensor);
+    const auto found = state.tensors.find(target.name);
+    if (found == state.tensors.end()) continue;
+    require_convertible(found->second, target, source);
+    ours[target.name] = target.tensor.sizes().vec();
+    theirs[target.name] = found->second.shape;
+    if (found->second.read || matches(target.tensor, found->second.dtype, found->second.digests)) {
+      supplied.insert(target.tensor.unsafeGetTensorImpl());
+    } else if (request.strict && ours[target.name] == theirs[target.name]) {
+      throw other_frozen_weight(source, target.name, target.tensor, found->second.dtype);
+    }
+  }
+  // A tied weight is not missing if it is stored under any of its names.
+  for (const NamedTensor& target : targets) {
+    if (!supplied.contains(target.tensor.unsafeGetTensorImpl())) result.missing_keys.push_back(target.name);
+  }
+  for (const std::string& name : std::views::keys(state.tensors)) {
+    if (!ours.contains(name)) result.unexpected_keys.push_back(name);
+  }
+  std::ranges::copy(std::views::keys(state.module_json), std::back_inserter(result.unexpected_keys));
+  require_same_shapes(ours, theirs, source);
+  if (request.strict) {
+    for (const std::string& name : result.missing_keys) ours[name];
+    for (const std::string& name : result.unexpected_keys) theirs[name];
+    require_same_shapes(
+        ours, theirs, source,
+        "Build the model as it was when saved, or turn strict off to load the names that match.");
+  }
+
+  const at::NoGradGuard plain;
+  for (const NamedTensor& target : targets) {
+    const auto found = state.tensors.find(target.name);
+    if (found != state.tensors.end() && found->second.read) target.tensor.copy_(found->second.read());
+  }
+  std::ranges::copy_if(request.module_state_keys, std::back_inserter(result.missing_keys),
+                       [&](const std::string& key) { return !result.module_states.contains(key); });
+  return result;
 }
 
 }  // namespace
@@ -26,20 +111,26 @@ void as_checkpoint_error(std::string_view where, const std::function<void()>& wo
   } catch (const RankError&) {
     throw;
   } catch (const std::exception&) {
-    throw CheckpointError(text("CheckpointError{}: {}", where, Failure::current().message));
+    std::throw_with_nested(
+        CheckpointError(text("CheckpointError{}: {}", where, valid_utf8(Failure::current().message))));
   }
 }
 
 void require_storable(const std::string& name, const at::Tensor& tensor) {
-  if (tensor.layout() != c10::kStrided || tensor.is_meta() ||
+  if (!tensor.defined()) throw Error(text("{} is an undefined tensor.", name));
+  if (tensor.is_meta())
+    throw Error(text("{} is on the meta device, so it has no values. Give it memory first.", name));
+  if (tensor.layout() != c10::kStrided || tensor.is_nested() ||
       tensor.key_set().has(c10::DispatchKey::Python) || dtype_name(tensor.scalar_type()).empty()) {
-    throw Error(text(
-        "{} is not a dense tensor of a dtype that safetensors has. Make it a buffer with persistent=False.",
-        name));
+    throw Error(
+        text("{} is not a dense tensor of a dtype that safetensors has. Convert it, or if it is a "
+             "buffer, register it with persistent=False.",
+             name));
   }
 }
 
-void require_same_shapes(const Shapes& model, const Shapes& stored, const std::filesystem::path& source) {
+void require_same_shapes(const Shapes& model, const Shapes& stored, const std::filesystem::path& source,
+                         std::string_view fix) {
   std::vector<std::string> problems;
   for (const auto& [name, shape] : model) {
     const auto found = stored.find(name);
@@ -51,93 +142,74 @@ void require_same_shapes(const Shapes& model, const Shapes& stored, const std::f
     }
   }
   for (const auto& [name, shape] : stored) {
-    if (!model.contains(name)) problems.push_back(text("this model has no {}", name.substr(0, 200)));
+    if (!model.contains(name)) problems.push_back(text("this model has no {}", shortened(name)));
   }
   if (problems.empty()) return;
   const std::size_t count = problems.size();
   problems.resize(std::min<std::size_t>(count, 4));
-  throw FileError(
-      source, text("is of another model: {}{}. Build the model as it was when saved.", joined(problems, "; "),
-                   count > problems.size() ? text("; and {} more", count - problems.size()) : ""));
+  throw FileError(source,
+                  text("is of another model: {}{}. {}", joined(problems, "; "),
+                       count > problems.size() ? text("; and {} more", count - problems.size()) : "", fix));
 }
 
-Producer producer_of(std::function<at::Tensor()> get, std::vector<std::int64_t> order) {
-  return [get = std::move(get), order = std::move(order), flat = at::Tensor()](std::int64_t at,
-                                                                               std::int64_t count) mutable {
-    if (at == 0) flat = flattened(get(), order);
-    at::Tensor part = flat.narrow(0, at, count);
-    if (at + count == flat.numel()) flat.reset();
-    return part;
-  };
+std::vector<c10::ScalarType> digest_dtypes(c10::ScalarType own) {
+  if (own != c10::kFloat && own != c10::kDouble) return {own};
+  return {own, c10::kBFloat16, c10::kHalf};
 }
 
-Weights weights_of(const Registry& registry) {
-  Weights weights;
-  for (const NamedTensor& entry : state_dict(registry)) {
-    require_storable(entry.name, entry.tensor);
-    weights[entry.name] = {entry.tensor.scalar_type(), entry.tensor.sizes().vec(),
-                           [tensor = entry.tensor] { return tensor; }};
+std::uint32_t digest_as(c10::ScalarType dtype, const at::Tensor& tensor) {
+  const OutgoingTensor cast{"", dtype, tensor.sizes().vec(),
+                            producer_of([&] { return tensor; }, row_major(tensor.dim()))};
+  std::uint32_t crc = 0;
+  cast.stream([&](std::string_view bytes) { crc = crc32c(bytes, crc); });
+  return crc;
+}
+
+bool matches(const at::Tensor& tensor, c10::ScalarType saved_dtype, const Digests& digests) {
+  const bool has_own = digests.contains(std::string(dtype_name(tensor.scalar_type())));
+  const c10::ScalarType dtype = has_own ? tensor.scalar_type() : saved_dtype;
+  const auto saved = digests.find(std::string(dtype_name(dtype)));
+  return saved != digests.end() && saved->second == digest_as(dtype, tensor);
+}
+
+FileError other_frozen_weight(const std::filesystem::path& source, const std::string& name,
+                              const at::Tensor& tensor, c10::ScalarType saved_dtype) {
+  const std::string dtypes = tensor.scalar_type() == saved_dtype
+                                 ? ""
+                                 : text(" It was {} there, and is {} here.", dtype_name(saved_dtype),
+                                        dtype_name(tensor.scalar_type()));
+  return {source, text("was saved without its frozen weights, and this model's {} is not the one that was "
+                       "trained on.{} Load the same base weights into the model first.",
+                       name, dtypes)};
+}
+
+StateDict state_dict_of(const Registry& registry, const ModuleStates& module_states) {
+  StateDict state;
+  std::map<const void*, std::string> first_names;
+  const std::vector<NamedTensor> all = persistent_tensors(registry);
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    LazyTensor& tensor = state.tensors[all[i].name] = lazy_view(all[i].name, all[i].tensor);
+    tensor.is_buffer = i >= registry.parameters.size();
+    const auto [first, fresh] = first_names.emplace(all[i].tensor.unsafeGetTensorImpl(), all[i].name);
+    if (!fresh) tensor.tied_to = first->second;
   }
-  return weights;
+  for (const auto& [key, payload] : module_states) {
+    std::map<std::string, LazyTensor> parts;
+    for (const auto& [name, tensor] : payload.tensors) parts[name] = lazy_view(key, tensor);
+    state.add_module_state(key, payload.json, parts);
+  }
+  return state;
 }
 
-Weights weights_in(const std::filesystem::path& source) {
-  Weights weights;
-  if (std::error_code error; !std::filesystem::is_directory(source, error)) {
-    const auto file = std::make_shared<SafetensorsFile>(File::open(source, true));
-    for (const auto& [name, stored] : file->tensors()) {
-      weights[name] = {stored.dtype, stored.shape, [file, &tensor = stored] {
-                         return file->read(tensor, 0, element_count(tensor.shape)).view(tensor.shape);
-                       }};
-    }
-    return weights;
-  }
-  const auto checkpoint = std::make_shared<StoredCheckpoint>(source);
-  for (const auto& [key, saved] : checkpoint->manifest().tensors) {
-    checkpoint->verify({key, Field::weight, 0, element_count(saved.shape)});
-    for (const std::string& name : saved.names) {
-      weights[name] = {saved.dtype, saved.shape,
-                       [checkpoint, &tensor = key] { return checkpoint->read_whole(tensor, Field::weight); }};
-    }
-  }
-  return weights;
-}
-
-void write_weights(const Weights& weights, const std::filesystem::path& file) {
-  std::vector<OutgoingTensor> tensors;
-  for (const auto& [name, weight] : weights) {
-    std::vector<std::int64_t> order(weight.shape.size());
-    std::iota(order.begin(), order.end(), 0);
-    tensors.push_back({name, weight.dtype, weight.shape, producer_of(weight.read, order)});
-  }
-  remove_leftovers_of(file);
-  replace_file(file, [&](File& target) { write_safetensors(target, tensors); });
-}
-
-void read_weights(const Registry& registry, const std::filesystem::path& source) {
+LoadedWeights read_weights(const Registry& registry, const std::filesystem::path& source,
+                           const WeightsRequest& request) {
+  LoadedWeights result;
   as_checkpoint_error("", [&] {
-    const Weights weights = weights_in(source);
-    const std::vector<NamedTensor> targets = state_dict(registry);
-    Shapes ours;
-    Shapes theirs;
-    std::set<const void*> supplied;
-    for (const auto& [name, weight] : weights) theirs[name] = weight.shape;
-    for (const NamedTensor& target : targets) {
-      require_storable(target.name, target.tensor);
-      if (weights.contains(target.name)) supplied.insert(target.tensor.unsafeGetTensorImpl());
-    }
-    // Other writers store a tied weight under one of its names.
-    for (const NamedTensor& target : targets) {
-      if (weights.contains(target.name) || !supplied.contains(target.tensor.unsafeGetTensorImpl())) {
-        ours[target.name] = target.tensor.sizes().vec();
-      }
-    }
-    require_same_shapes(ours, theirs, source);
-    const at::NoGradGuard plain;
-    for (const NamedTensor& target : targets) {
-      if (ours.contains(target.name)) target.tensor.copy_(weights.at(target.name).read());
-    }
+    BackgroundSave::join_all();
+    const std::filesystem::path path = source_path(source);
+    result = copy_weights(read_state_dict(path), persistent_tensors(registry), path, request);
   });
+  return result;
 }
 
 }  // namespace shardline

@@ -1,36 +1,49 @@
-// A model's weights alone, between models, checkpoints and ordinary .safetensors files.
+// Between a model in memory and the weights in files.
 #pragma once
 
-#include "engine/checkpoint/safetensors.h"
+#include "engine/checkpoint/state_dict.h"
 #include "engine/model/sources.h"
 
 namespace shardline {
 
-/// A tensor that is read only when it is needed.
-struct Weight {
-  c10::ScalarType dtype;
-  std::vector<std::int64_t> shape;
-  std::function<at::Tensor()> read;
+/// What the model's state_dict() would hold.
+StateDict state_dict_of(const Registry& registry, const ModuleStates& module_states = {});
+
+struct WeightsRequest {
+  bool strict = true;
+  /// Gives the model's name for a stored name that it lacks, or nothing if that tensor is obsolete.
+  std::function<std::optional<std::string>(const std::string&)> rename{};
+  std::vector<std::string> module_state_keys{};
 };
-using Weights = std::map<std::string, Weight>;
 
-Weights weights_of(const Registry& registry);
-/// From a checkpoint folder, whose weights are verified first, or from a .safetensors file.
-Weights weights_in(const std::filesystem::path& source);
+struct LoadedWeights {
+  std::vector<std::string> missing_keys;
+  std::vector<std::string> unexpected_keys;
+  ModuleStates module_states;
+};
 
-/// A tied weight is written under each of its names, which is what a strict load_state_dict expects.
-void write_weights(const Weights& weights, const std::filesystem::path& file);
-/// Throws CheckpointError, having changed nothing, unless all names and shapes fit.
-void read_weights(const Registry& registry, const std::filesystem::path& source);
+/// Throws CheckpointError, having changed nothing, unless the shapes fit, and if strict the names
+/// too. A module's extra state may always be missing, since the first release did not store it.
+LoadedWeights read_weights(const Registry& registry, const std::filesystem::path& source,
+                           const WeightsRequest& request = {});
 
-/// Produces the elements of `get()` as they would lie in `order`, holding it only while it is written.
-Producer producer_of(std::function<at::Tensor()> get, std::vector<std::int64_t> order);
 void require_storable(const std::string& name, const at::Tensor& tensor);
 
 using Shapes = std::map<std::string, std::vector<std::int64_t>>;
-void require_same_shapes(const Shapes& model, const Shapes& stored, const std::filesystem::path& source);
+/// Throws a FileError that lists the first differences, and ends with `fix`.
+void require_same_shapes(const Shapes& model, const Shapes& stored, const std::filesystem::path& source,
+                         std::string_view fix = "Build the model as it was when saved.");
 
-/// Turns what `work` throws into "CheckpointError<where>: ...".
+/// A frozen weight gets a digest in its own dtype, and if that is wide, in both 16-bit ones for a resume in
+/// them.
+std::vector<c10::ScalarType> digest_dtypes(c10::ScalarType own);
+std::uint32_t digest_as(c10::ScalarType dtype, const at::Tensor& tensor);
+/// Whether `tensor` is the weight that had `saved_dtype` and these digests, or that weight rounded.
+bool matches(const at::Tensor& tensor, c10::ScalarType saved_dtype, const Digests& digests);
+FileError other_frozen_weight(const std::filesystem::path& source, const std::string& name,
+                              const at::Tensor& tensor, c10::ScalarType saved_dtype);
+
+/// Turns what `work` throws into "CheckpointError<where>: ...", with the original nested in it.
 void as_checkpoint_error(std::string_view where, const std::function<void()>& work);
 
 }  // namespace shardline

@@ -17,10 +17,10 @@ struct Command {
 
 constexpr std::array kCommands{
     Command{"doctor", &doctor_command, "show every rank's device, and test the collectives"},
-    Command{"plan", &plan_command, "predict memory and traffic for a model"},
-    Command{"inspect", &inspect_command, "describe a checkpoint"},
+    Command{"plan", &plan_command, "say whether a model fits, and predict its memory and traffic"},
+    Command{"inspect", &inspect_command, "list what a checkpoint or a model's files hold"},
     Command{"verify", &verify_command, "check every byte of a checkpoint"},
-    Command{"export", &export_command, "write a checkpoint's weights as one .safetensors file"},
+    Command{"export", &export_command, "write a checkpoint's weights as .safetensors files"},
 };
 
 }  // namespace

@@ -15,6 +15,8 @@ namespace {
 
 using Units = std::map<std::string, double>;
 
+const Units kCountUnits{{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}};
+
 /// Removes separators of thousands. "7,5" might be a decimal comma, so it is refused, not guessed.
 std::optional<std::string> without_grouping(const std::string& number) {
   std::string plain;
@@ -24,7 +26,8 @@ std::optional<std::string> without_grouping(const std::string& number) {
       continue;
     }
     const std::size_t group_end = std::min(number.find_first_not_of("0123456789", i + 1), number.size());
-    if (plain.empty() || plain.find('.') != std::string::npos || group_end != i + 4) return std::nullopt;
+    if (plain.empty() || plain == "0" || plain.find('.') != std::string::npos || group_end != i + 4)
+      return std::nullopt;
   }
   return plain;
 }
@@ -57,8 +60,7 @@ std::int64_t whole_quantity(const std::string& flag, const std::string& typed, c
 }  // namespace
 
 std::int64_t parse_count(const std::string& flag, const std::string& typed) {
-  return whole_quantity(flag, typed, {{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}},
-                        "7.5B, 7.5e9 or 7,500,000,000");
+  return whole_quantity(flag, typed, kCountUnits, "7.5B, 7.5e9 or 7,500,000,000");
 }
 
 std::int64_t parse_bytes(const std::string& flag, const std::string& typed) {
@@ -69,6 +71,18 @@ std::int64_t parse_bytes(const std::string& flag, const std::string& typed) {
     units[prefix + "ib"] = std::pow(1024, power);
   }
   return whole_quantity(flag, typed, units, "80GB or 512MiB");
+}
+
+double parse_share(const std::string& flag, const std::string& typed, std::int64_t total) {
+  const auto share = quantity(typed, {{"%", 0.01}});
+  if (share && *share > 0 && *share <= 1) return *share;
+  // A small number such as 5 is more likely a percentage than a count, so it is not guessed.
+  const auto count = quantity(typed, kCountUnits);
+  if (count && *count > 100 && *count <= static_cast<double>(total))
+    return *count / static_cast<double>(total);
+  throw std::invalid_argument(
+      text("{} needs a share such as 0.5% or 0.005, or with --params a count within it such as 20M, not '{}'",
+           flag, printable(typed)));
 }
 
 Flags& Flags::add(std::string name, std::string& value, std::string help) {

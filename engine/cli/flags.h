@@ -42,5 +42,7 @@ class Flags {
 std::int64_t parse_count(const std::string& flag, const std::string& typed);
 /// "80GB", "80 GiB" or a plain number of bytes.
 std::int64_t parse_bytes(const std::string& flag, const std::string& typed);
+/// "0.5%" or "0.005", or a count such as "20M" out of `total`, if that is not zero.
+double parse_share(const std::string& flag, const std::string& typed, std::int64_t total);
 
 }  // namespace shardline

@@ -1,17 +1,20 @@
-#include "engine/plan/plan.h"
-
+#include <algorithm>
+#include <cmath>
 #include <iostream>
+#include <optional>
+#include <utility>
 
-#include "engine/checkpoint/json.h"
-#include "engine/checkpoint/safetensors.h"
 #include "engine/cli/commands.h"
 #include "engine/cli/flags.h"
+#include "engine/cli/model_size.h"
 #include "engine/util/text.h"
 
 namespace shardline {
 namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
+/// From the lightest on: first what keeps the arithmetic as it is, and then the lowest stage.
+using Candidates = std::vector<EstimateOptions>;
 
 std::string size_text(std::int64_t bytes) { return bytes_text(static_cast<double>(bytes)); }
 
@@ -24,69 +27,120 @@ std::string count_text(std::int64_t count) {
   return std::to_string(count);
 }
 
-/// Calls `visit` for each precision and stage, with the first two cells of its row.
-void for_each_setting(const std::function<void(std::vector<std::string>, Precision, int)>& visit) {
-  for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::fp16}) {
-    for (const int stage : {0, 1, 2}) {
-      visit({std::string(name_of(precision)), stage == 0 ? "unsharded" : text("stage {}", stage)}, precision,
-            stage);
-    }
+Candidates candidates_for(EstimateOptions options, const std::string& precision) {
+  Candidates all;
+  for (const Precision each : {Precision::fp32, Precision::bf16, Precision::fp16}) {
+    if (!precision.empty() && parse_precision(precision) != each) continue;
+    options.precision = each;
+    for (options.stage = 0; options.stage <= 2; ++options.stage) all.push_back(options);
   }
+  return all;
 }
 
-std::vector<std::int64_t> tensor_sizes(const std::string& params) {
-  if (std::error_code error;
-      !params.ends_with(".safetensors") && !std::filesystem::is_regular_file(params, error)) {
-    return {parse_count("--params", params)};
-  }
-  std::vector<std::int64_t> sizes;
-  const SafetensorsFile file(File::open(params, true));
-  for (const auto& [name, tensor] : file.tensors()) {
-    if (c10::isFloatingType(tensor.dtype)) sizes.push_back(element_count(tensor.shape));
-  }
-  if (sizes.empty()) throw FileError(params, "holds no floating-point tensor.");
-  return sizes;
+std::vector<std::string> row_for(const EstimateOptions& options) {
+  return {std::string(name_of(options.precision)),
+          options.stage == 0 ? "unsharded" : text("stage {}", options.stage)};
 }
 
-void print_memory(const std::vector<std::int64_t>& sizes, const EstimateOptions& options) {
-  std::int64_t count = 0;
-  for (const std::int64_t size : sizes) count += size;
-  estimate(count, options);  // refuses what is past its limits
+std::string settings_text(const EstimateOptions& options) {
+  return text("stage={}, precision=\"{}\"", options.stage, name_of(options.precision));
+}
+
+void print_memory(const ModelSize& model, const Candidates& candidates) {
   Rows rows{{"precision", "sharding", "parameters", "gradients", "optimizer", "model state", "scratch",
-             "total", "sent per step"}};
-  for_each_setting([&](std::vector<std::string> row, Precision precision, int stage) {
-    std::vector<TensorSpec> tensors;
-    tensors.reserve(sizes.size());
-    for (const std::int64_t size : sizes) tensors.push_back({size, dtype_of(precision)});
-    const Plan plan(tensors, options.ranks, options.bucket_bytes);
-    const Memory m = estimate(plan, stage);
+             "total", "sent per step", "peak"}};
+  for (const EstimateOptions& options : candidates) {
+    const Footprint need = model.footprint(options);
+    const Memory& m = need.held;
+    rows.push_back(row_for(options));
     for (const std::int64_t bytes : {m.parameters, m.gradients, m.optimizer, m.total - m.scratch, m.scratch,
-                                     m.total, traffic_bytes(plan)}) {
-      row.push_back(size_text(bytes));
+                                     m.total, need.sent, need.peak()}) {
+      rows.back().push_back(size_text(bytes));
     }
-    rows.push_back(std::move(row));
-  });
-  std::cout << text("{} parameters with Adam on {} ranks, for each rank:\n\n", count_text(count),
-                    options.ranks)
-            << table_text(rows) << "\n";
+  }
+  const EstimateOptions& any = candidates.front();
+  std::cout
+      << text("{} parameters{} with Adam on {} ranks, for each rank:\n\n", count_text(model.count()),
+              any.trainable < 1 ? text(", {:.3g}% of them trained,", 100 * any.trainable) : "", any.ranks)
+      << table_text(rows) << "\n"
+      << (model.largest_gradient > 0
+              ? "The peak adds the largest tensor's gradient, which autograd holds whole for a moment.\n\n"
+              : "The peak also has the largest tensor's whole gradient. Give the model's files to count "
+                "it.\n\n");
 }
 
-void print_largest(std::int64_t memory, EstimateOptions options) {
+void print_largest(std::int64_t memory, const Candidates& candidates) {
   Rows rows{{"precision", "sharding", "largest model"}};
-  for_each_setting([&](std::vector<std::string> row, Precision precision, int stage) {
-    options.precision = precision;
-    options.stage = stage;
+  for (const EstimateOptions& options : candidates) {
     std::int64_t fits = 0;
     for (std::int64_t too_many = memory / 2 + 1; too_many - fits > std::max<std::int64_t>(1, fits >> 14);) {
       const std::int64_t count = (fits + too_many) / 2;
       (estimate(count, options).total <= memory ? fits : too_many) = count;
     }
-    row.push_back(count_text(fits));
-    rows.push_back(std::move(row));
-  });
+    rows.push_back(row_for(options));
+    rows.back().push_back(count_text(fits));
+  }
   std::cout << text("Parameters that fit in {} for each of {} ranks, with Adam:\n\n", size_text(memory),
-                    options.ranks)
+                    candidates.front().ranks)
             << table_text(rows) << "\n";
+}
+
+/// The fewest ranks, beyond those of `options`, on which the model fits.
+std::optional<int> ranks_needed(const ModelSize& model, std::int64_t memory, EstimateOptions options) {
+  constexpr int kMostRanks = 1 << 16;
+  const auto fits_on = [&](int ranks) {
+    options.ranks = ranks;
+    return model.footprint(options).peak() <= memory;
+  };
+  int too_few = options.ranks;
+  int enough = too_few;
+  do {
+    too_few = std::exchange(enough, 2 * enough);
+    if (enough > kMostRanks) return std::nullopt;
+  } while (!fits_on(enough));
+  while (enough - too_few > 1) {
+    const int middle = (too_few + enough) / 2;
+    (fits_on(middle) ? enough : too_few) = middle;
+  }
+  return enough;
+}
+
+void print_answer(const ModelSize& model, std::int64_t memory, Candidates candidates) {
+  std::erase_if(candidates, [](const EstimateOptions& options) { return options.stage == 0; });
+  const auto peak = [&](const EstimateOptions& options) { return model.footprint(options).peak(); };
+  const auto lightest =
+      std::ranges::find_if(candidates, [&](const auto& options) { return peak(options) <= memory; });
+  if (lightest != candidates.end()) {
+    std::cout << text("Will it fit? yes, with {}. These lightest settings peak at {}, and leave {}.\n",
+                      settings_text(*lightest), size_text(peak(*lightest)),
+                      size_text(memory - peak(*lightest)));
+    return;
+  }
+  const EstimateOptions smallest = std::ranges::min(candidates, {}, peak);
+  std::cout << text("Will it fit? no. Even {} peaks at {}, and there is room for {}.\n",
+                    settings_text(smallest), size_text(peak(smallest)), size_text(memory));
+  std::optional<EstimateOptions> fewest;
+  for (EstimateOptions options : candidates) {
+    options.ranks = ranks_needed(model, memory, options).value_or(0);
+    if (options.ranks > 0 && (!fewest || options.ranks < fewest->ranks)) fewest = options;
+  }
+  std::cout << (fewest ? text("It fits on {} ranks with {}.\n", fewest->ranks, settings_text(*fewest))
+                       : "More ranks do not help, since each holds all the weights.\n");
+}
+
+std::int64_t room_on_device(const std::string& memory, const std::string& reserve) {
+  const std::int64_t capacity = parse_bytes("--memory", memory);
+  if (capacity < 1000 || capacity > 10'000'000'000'000) {
+    throw std::invalid_argument(
+        text("--memory is one device's, from 1kB to 10TB with its unit, not '{}'", printable(memory)));
+  }
+  if (reserve.empty()) return capacity;
+  const std::int64_t reserved = parse_bytes("--reserve", reserve);
+  if (reserved < 1000 || reserved >= capacity) {
+    throw std::invalid_argument(text(
+        "--reserve needs a size with its unit that is less than --memory, not '{}'", printable(reserve)));
+  }
+  return capacity - reserved;
 }
 
 }  // namespace
@@ -95,28 +149,41 @@ int plan_command(const Arguments& arguments) {
   std::string params;
   std::string memory;
   std::string bucket;
+  std::string trainable = "100%";
+  std::string precision;
+  std::string reserve;
   std::int64_t ranks = 1;
   Flags flags("shardline plan",
-              "Predicts memory and traffic for each rank. Give --params, --memory or both.");
-  flags.add("--params", params, "the model's size, such as 7.5B, or a .safetensors file")
+              "Predicts memory and traffic for each rank. With both --params and --memory, it says whether "
+              "the model fits.");
+  flags
+      .add("--params", params,
+           "the model's size, such as 7.5B, or its .safetensors file, index, folder or checkpoint")
       .add("--ranks", ranks, 1, 1 << 20, "ranks to train on")
       .add("--memory", memory, "memory of one device, such as 80GB: prints the largest model that fits")
-      .add("--bucket-bytes", bucket, "bucket size, such as 64MB; by default it follows the model");
+      .add("--bucket-bytes", bucket, "bucket size, such as 64MB; by default it follows the model")
+      .add("--trainable", trainable, "the share of the parameters that is trained, or their count")
+      .add("--precision", precision, "consider only fp32, bf16 or fp16")
+      .add("--reserve", reserve, "memory to keep free for activations, such as 20GB");
   if (!flags.parse(arguments)) return 0;
   if (params.empty() && memory.empty()) {
     throw std::invalid_argument("give --params or --memory; see shardline plan --help");
   }
-  const EstimateOptions options{.ranks = static_cast<int>(ranks),
-                                .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket)};
-  const std::int64_t capacity = memory.empty() ? 0 : parse_bytes("--memory", memory);
-  if (!memory.empty() && (capacity < 1000 || capacity > 10'000'000'000'000)) {
-    throw std::invalid_argument(
-        text("--memory is one device's, from 1kB to 10TB with its unit, not '{}'", printable(memory)));
+  if (memory.empty() && !reserve.empty()) throw std::invalid_argument("--reserve needs --memory");
+  const ModelSize model = params.empty() ? ModelSize() : ModelSize::parse(params);
+  const Candidates candidates =
+      candidates_for({.ranks = static_cast<int>(ranks),
+                      .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket),
+                      .trainable = parse_share("--trainable", trainable, model.count())},
+                     precision);
+  const std::int64_t room = memory.empty() ? 0 : room_on_device(memory, reserve);
+  if (!params.empty()) print_memory(model, candidates);
+  if (!memory.empty()) print_largest(room, candidates);
+  if (!params.empty() && !memory.empty()) print_answer(model, room, candidates);
+  if (reserve.empty()) {
+    std::cout << "Activations are not counted, nor what CUDA and NCCL keep for themselves. Leave room for "
+                 "them with --reserve.\n";
   }
-  if (!params.empty()) print_memory(tensor_sizes(params), options);
-  if (!memory.empty()) print_largest(capacity, options);
-  std::cout
-      << "Activations are not counted, nor what CUDA and NCCL keep for themselves. Leave room for them.\n";
   return 0;
 }
 

@@ -3,22 +3,15 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <system_error>
 
+#include "engine/util/paths.h"
 #include "engine/util/text.h"
 
 namespace shardline {
-namespace {
 
 namespace fs = std::filesystem;
-
-fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
-
-std::string temporary_prefix(const fs::path& path) {
-  return "." + path.filename().string().substr(0, 200) + ".shardline-";
-}
-
-}  // namespace
 
 FileError::FileError(const fs::path& path, std::string_view problem)
     : Error(printable(text("{} {}", path.string(), problem))) {}
@@ -36,12 +29,12 @@ File File::create(const fs::path& path) {
   return {path, std::move(fd), 0};
 }
 
-File File::open(const fs::path& path, bool follow_link) {
+File File::open(const fs::path& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follow_link ? 0 : O_NOFOLLOW)));
-  if (!fd && errno == ENOENT) throw FileError(path, "is missing.");
-  if (!fd && errno == ELOOP) {
-    throw FileError(path, "is a symbolic link, which may lead out of the folder. Copy the file itself.");
+  Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (std::error_code ignored; !fd && errno == ENOENT) {
+    throw FileError(path,
+                    fs::is_symlink(path, ignored) ? "is a link to a file that is missing." : "is missing.");
   }
   struct stat status{};
   if (!fd || ::fstat(fd.get(), &status) != 0) throw FileError::from_errno(path, "opened");
@@ -84,6 +77,23 @@ std::string File::read(std::int64_t offset, std::int64_t count) const {
   return bytes;
 }
 
+fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+
+fs::path hidden_beside(const fs::path& path, std::string_view suffix) {
+  return folder_of(path) / text(".{}.shardline-{}", path.filename().string().substr(0, 200), suffix);
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 void sync_folder(const fs::path& folder) {
   const Descriptor fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some network file systems cannot flush a folder, and commit its changes at once instead.
@@ -104,10 +114,16 @@ void move_file(const fs::path& from, const fs::path& to) {
   sync_folder(folder_of(to));
 }
 
-void replace_file(const fs::path& path, const std::function<void(File&)>& write) {
+void remove_file(const fs::path& path) {
+  if (::unlink(path.c_str()) == 0) return sync_folder(folder_of(path));
+  if (errno != ENOENT) throw FileError::from_errno(path, "removed");
+}
+
+void replace_file(const fs::path& typed, const std::function<void(File&)>& write) {
+  const fs::path path = target_path(typed);
   if (!path.has_filename()) throw FileError(path, "is not the name of a file.");
   make_folders(folder_of(path));
-  const fs::path temporary = folder_of(path) / (temporary_prefix(path) + random_token());
+  const fs::path temporary = hidden_beside(path, random_token());
   File file = File::create(temporary);
   try {
     write(file);
@@ -120,11 +136,10 @@ void replace_file(const fs::path& path, const std::function<void(File&)>& write)
 }
 
 void remove_leftovers_of(const fs::path& path) {
-  const std::string prefix = temporary_prefix(path);
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(folder_of(path), ignored)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(prefix) && is_token(name.substr(prefix.size()))) ::unlink(entry.path().c_str());
+  const std::string prefix = hidden_beside(path, "").filename();
+  for (const std::string& name : names_in(folder_of(path))) {
+    if (name.starts_with(prefix) && is_token(name.substr(prefix.size())))
+      ::unlink((folder_of(path) / name).c_str());
   }
 }
 

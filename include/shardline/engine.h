@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "shardline/batch.h"
+#include "shardline/checkpoint.h"
 #include "shardline/errors.h"
 #include "shardline/memory.h"
 #include "shardline/options.h"
@@ -63,13 +64,15 @@ class Engine {
   void set_max_grad_norm(std::optional<double> norm);
 
   /// Collective. Replaces the checkpoint in `folder` atomically. `extra` is JSON; rank 0's is kept.
-  void save(const std::filesystem::path& folder, const std::string& extra = "null");
+  PendingSave save(const std::filesystem::path& folder, const std::string& extra = "null",
+                   const SaveOptions& options = {});
 
-  /// Collective. Returns the JSON that was saved as `extra`.
-  std::string load(const std::filesystem::path& folder);
+  /// Collective. Returns the JSON that was saved as `extra`, and puts the tensors that were saved
+  /// beside it in `tensors`, on the CPU.
+  std::string load(const std::filesystem::path& folder, std::map<std::string, at::Tensor>* tensors = nullptr);
 
-  /// Collective. Writes the model as one ordinary .safetensors file.
-  void export_weights(const std::filesystem::path& file);
+  /// Collective. Writes the model as one ordinary .safetensors file, or as a folder of them.
+  void export_weights(const std::filesystem::path& file, const ExportOptions& options = {});
 
   [[nodiscard]] Memory memory() const;
 
@@ -147,8 +150,9 @@ class ShardedEngine : public Engine {
   std::shared_ptr<Model> model_;
 };
 
-/// Copies the weights and buffers of a .safetensors file or a checkpoint folder into `model`.
-/// Local, and needs no engine. Nothing changes unless every name and shape fits.
-void load_weights(torch::nn::Module& model, const std::filesystem::path& source);
+/// Copies the weights and buffers of a checkpoint, a .safetensors file, an index or a Transformers
+/// folder into `model`. Local, and needs no engine. Nothing changes unless every name and shape fits.
+IncompatibleKeys load_weights(torch::nn::Module& model, const std::filesystem::path& source,
+                              const LoadWeightsOptions& options = {});
 
 }  // namespace shardline

@@ -20,6 +20,7 @@ struct EstimateOptions {
   int stage = 2;  ///< Zero gives unsharded training, for comparison.
   Precision precision = Precision::fp32;
   std::int64_t bucket_bytes = 0;
+  double trainable = 1;  ///< The share of the parameters that is trained. The rest cost only their own bytes.
 };
 
 /// What a rank would hold for `count` parameters under Adam.

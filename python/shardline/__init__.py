@@ -9,7 +9,7 @@ from ._compatibility import explain_mismatch as _explain_mismatch
 if _problem := _explain_mismatch(_torch.__version__, _torch.version.cuda):
     raise ImportError(_problem)
 
-from ._checkpoints import load_weights
+from ._checkpoints import IncompatibleKeys, PendingSave, load_weights
 from ._core import CheckpointError, Error, Memory, PlacementError, RankError, StepResult, Summary
 from ._engine import ShardedEngine, estimate
 from ._linear import Linear, switch_linear
@@ -19,8 +19,10 @@ from ._world import World, init
 __all__ = [
     "CheckpointError",
     "Error",
+    "IncompatibleKeys",
     "Linear",
     "Memory",
+    "PendingSave",
     "PlacementError",
     "Profile",
     "RankError",

@@ -1,39 +1,146 @@
 """Saving, loading and exporting."""
 
+import threading
+import warnings
+from collections.abc import Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
 
-from torch import nn
+from torch import Tensor, nn
 
 from . import _core, _extra
-from ._model import ModelAdapter
+from ._conventions import config_files, renamer
+from ._model import ModelAdapter, overrides
+from ._options import byte_count
+
+Path = str | PathLike[str]
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_weights` did not find in the source, and what it did not find in the model."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class PendingSave:
+    """A save that writes in the background. Dropping it does not stop the save."""
+
+    def __init__(self, saving: _core.BackgroundSave) -> None:
+        self._saving = saving
+        # Python waits for a thread before it ends, also where multiprocessing skips the exit handlers.
+        threading.Thread(target=saving.join, name="shardline-save", daemon=False).start()
+
+    def wait(self) -> None:
+        """Collective. Returns once the checkpoint is in place, or raises CheckpointError."""
+        self._saving.wait()
 
 
 class CheckpointCalls:
     """These are ShardedEngine's."""
 
     _core: _core.Engine
+    module: nn.Module
 
-    def save(self, folder: str | PathLike[str], extra: object = None) -> None:
-        """Collective. Replaces the checkpoint in `folder` atomically. Rank 0's `extra` is kept."""
-        try:
-            text, refusal = _extra.dumps(extra), ""
-        except TypeError as error:
-            text, refusal = "", str(error)
-        _core.save(self._core, folder, text, refusal)
+    @overload
+    def save(
+        self, folder: Path, extra: object = None, frozen: bool = True, wait: Literal[True] = True
+    ) -> None: ...
+    @overload
+    def save(
+        self, folder: Path, extra: object = None, frozen: bool = True, *, wait: Literal[False]
+    ) -> PendingSave: ...
+    @overload
+    def save(
+        self, folder: Path, extra: object = None, frozen: bool = True, wait: bool = True
+    ) -> PendingSave | None: ...
 
-    def load(self, folder: str | PathLike[str]) -> Any:
+    def save(
+        self, folder: Path, extra: object = None, frozen: bool = True, wait: bool = True
+    ) -> PendingSave | None:
+        """Collective. Replaces the checkpoint in `folder` atomically. Rank 0's `extra` is kept.
+
+        `frozen=False` leaves frozen weights out. `wait=False` returns once the state has been copied
+        to host memory, and writes in the background.
+        """
+        request = _core.SaveRequest(_user_state(self.module, extra), bool(frozen), bool(wait))
+        saving = _core.save(self._core, folder, request)
+        return None if saving is None else PendingSave(saving)
+
+    def load(self, folder: Path) -> Any:
         """Collective. Returns what was saved as `extra`."""
-        return _extra.loads(_core.load(self._core, folder))
+        modules = ModelAdapter(self.module).with_extra_state()
+        user = _core.load(self._core, folder, list(modules))
+        _restore_module_states(modules, user.module_states, folder, warn=True)
+        return _decode(user.extra, folder)
 
-    def export(self, file: str | PathLike[str]) -> None:
-        """Collective. Writes the model as one ordinary .safetensors file."""
-        _core.export_weights(self._core, file)
+    def export(self, file: Path, max_shard_size: int | str | None = None) -> None:
+        """Collective. Writes the model as one ordinary .safetensors file.
+
+        With `max_shard_size`, such as "5GB", or if `file` is a folder, it writes a folder as
+        Transformers does.
+        """
+        form = _core.ExportForm(
+            byte_count("max_shard_size", max_shard_size), lambda: config_files(self.module)
+        )
+        _core.export_weights(self._core, file, _user_state(self.module), form)
 
 
-def load_weights(model: nn.Module, source: str | PathLike[str]) -> None:
-    """Copies the weights of a .safetensors file or a checkpoint folder into `model`.
+def load_weights(model: nn.Module, source: Path, strict: bool = True) -> IncompatibleKeys:
+    """Copies weights into `model` from a checkpoint, a .safetensors file, an index or a model's folder.
 
-    Local, and needs no engine. Nothing changes unless every name and shape fits.
+    Local, and needs no engine. Nothing changes unless every name and shape fits. With `strict=False`
+    the names that match are loaded, and the others returned.
     """
-    _core.load_weights(ModelAdapter(model), source)
+    adapter = ModelAdapter(model)
+    modules = adapter.with_extra_state()
+    request = _core.WeightsRequest(bool(strict), renamer(model), list(modules))
+    loaded = _core.load_weights(adapter, source, request)
+    _restore_module_states(modules, loaded.module_states, source, warn=strict)
+    return IncompatibleKeys(loaded.missing_keys, loaded.unexpected_keys)
+
+
+def read_extra(folder: Path) -> Any:
+    """Local. What the checkpoint's `load` would return."""
+    return _decode(_core.read_extra(folder), folder)
+
+
+def _user_state(model: nn.Module, extra: object = None) -> _core.UserState:
+    """A failure is kept as a refusal, so that all ranks raise it together."""
+    user = _core.UserState()
+    states = {}
+    try:
+        user.extra = _core.Payload(*_extra.dumps(extra))
+        for key, module in ModelAdapter(model).with_extra_state().items():
+            if overrides(module, "get_extra_state"):
+                state = module.get_extra_state()
+                bare = isinstance(state, Tensor)
+                states[key] = _core.Payload(
+                    *(("", {"": state.detach()}) if bare else _extra.dumps(state, key))
+                )
+    except Exception as error:
+        refusal = str(error) if isinstance(error, TypeError) else repr(error)
+        user.refusal = refusal.encode(errors="backslashreplace").decode() or repr(error)
+    user.module_states = states
+    return user
+
+
+def _decode(payload: _core.Payload, source: Path) -> Any:
+    try:
+        return _extra.loads(payload.json, payload.tensors) if payload.json else payload.tensors[""]
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, EOFError) as error:
+        raise _core.CheckpointError(
+            f"CheckpointError: {source} holds a value that cannot be decoded: {error!r}"
+        ) from error
+
+
+def _restore_module_states(
+    modules: Mapping[str, nn.Module], stored: Mapping[str, _core.Payload], source: Path, warn: bool
+) -> None:
+    takers = {key: module for key, module in modules.items() if overrides(module, "set_extra_state")}
+    states = {key: _decode(stored[key], source) for key in takers if key in stored}
+    for key, state in states.items():
+        takers[key].set_extra_state(state)
+    if warn and (missing := [key for key in takers if key not in stored]):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        warnings.warn(f"{source} has no {missing[0]}{more}, so the model keeps its own.", stacklevel=3)

@@ -275,12 +275,17 @@ def estimate(
     stage: int = 2,
     precision: Precision = "fp32",
     bucket_bytes: int | str | None = None,
+    trainable: float = 1,
 ) -> _core.Memory:
-    """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training."""
+    """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training.
+
+    `trainable` is the share of them that is trained.
+    """
     return _core.estimate(
         whole_number("count", count),
         whole_number("ranks", ranks),
         whole_number("stage", stage),
         precision_name(precision),
         byte_count("bucket_bytes", bucket_bytes),
+        float(trainable),
     )

@@ -1,101 +1,212 @@
-"""Python values as JSON, and back with their types. Decoding runs no code from the text."""
+"""Python values as JSON and tensors, and back with their types. Decoding runs no code from a file."""
 
+import argparse
 import base64
+import datetime
+import io
 import json
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 _TAG = "__type__"
 _DEEPEST = 20
+_LONGEST_NAME = 200
+_MOST_INLINE_BYTES = 1024
+
+
+class Payload(NamedTuple):
+    """JSON, and the tensors that it refers to by name. They are the value's own, not copies."""
+
+    text: str
+    tensors: dict[str, Tensor]
+
+
+def _bytes_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _tensor_bytes(tensor: Tensor) -> bytes:
+    data = bytearray(tensor.numel())
+    if data:
+        torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return bytes(data)
+
+
+def _array_bytes(array: Any) -> bytes:
+    import numpy
+
+    numpy.save(file := io.BytesIO(), array, allow_pickle=False)
+    return file.getvalue()
+
+
+def _array(data: bytes) -> object:
+    import numpy
+
+    return numpy.load(io.BytesIO(data), allow_pickle=False)
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"the dtype {name!r} is unknown")
+    return dtype
+
+
+def _inline_tensor(value: list[Any]) -> Tensor:
+    name, shape, data = value
+    return torch.tensor(list(base64.b64decode(data)), dtype=torch.uint8).view(_dtype(name)).reshape(shape)
+
+
+def _is_utf8(text: str) -> bool:
+    """Python holds a file name that is not UTF-8 with lone surrogates, which JSON cannot."""
+    return text.isascii() or text.encode(errors="replace").decode() == text
+
+
+class _Kind(NamedTuple):
+    """A type that JSON lacks: its tag, and how it becomes a simpler value and is made from one."""
+
+    tag: str
+    cls: type
+    simplify: Callable[[Any], object]
+    restore: Callable[[Any], object]
+
+
+# The first that fits is taken, so a subclass comes before its base.
+_KINDS = [
+    _Kind("float", float, lambda number: repr(float(number)), float),
+    _Kind("str", str, lambda s: s.encode(errors="surrogatepass"), lambda b: b.decode(errors="surrogatepass")),
+    _Kind("complex", complex, lambda number: [number.real, number.imag], lambda parts: complex(*parts)),
+    _Kind("Size", torch.Size, list, torch.Size),
+    _Kind("tuple", tuple, list, tuple),
+    _Kind("set", set, list, set),
+    _Kind("frozenset", frozenset, list, frozenset),
+    _Kind("deque", deque, lambda queue: [queue.maxlen, *queue], lambda parts: deque(parts[1:], parts[0])),
+    _Kind("Namespace", argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
+    _Kind("path", PurePath, str, Path),
+    _Kind("bytearray", bytearray, bytes, lambda data: bytearray(memoryview(data))),
+    _Kind("BytesIO", io.BytesIO, io.BytesIO.getvalue, io.BytesIO),
+    _Kind("dtype", torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), _dtype),
+    _Kind("device", torch.device, str, torch.device),
+    _Kind("datetime", datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    _Kind("date", datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    _Kind(
+        "timedelta",
+        datetime.timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+]
+
+_DECODERS: dict[str, Callable[[Any], object]] = {
+    **{kind.tag: kind.restore for kind in _KINDS},
+    "dict": dict,
+    "OrderedDict": OrderedDict,
+    "Counter": lambda pairs: Counter(dict(pairs)),
+    "bytes": base64.b64decode,
+    "stored_bytes": _tensor_bytes,
+    "ndarray": _array,
+    "complex_tensor": torch.view_as_complex,
+    "tensor": _inline_tensor,
+}
 
 
 def _tagged(kind: str, value: object) -> dict[str, object]:
     return {_TAG: kind, "value": value}
 
 
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+class _Encoder:
+    def __init__(self, inline: bool) -> None:
+        self._inline = inline
+        self.tensors: dict[str, Tensor] = {}
 
-
-def encode(value: object, path: str = "extra", depth: int = 0) -> object:
-    """Raises TypeError, with the path to the part that cannot be stored."""
-    if depth > _DEEPEST:
-        raise TypeError(f"{path} is nested deeper than the limit of {_DEEPEST}.")
-    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-        value = value.item()  # type: ignore[attr-defined]
-    if isinstance(value, float) and not math.isfinite(value):
-        return _tagged("float", repr(value))
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if isinstance(value, (list, tuple, set)):
-        parts = [encode(part, f"{path}[{index}]", depth + 1) for index, part in enumerate(value)]
-        return (
-            parts if isinstance(value, list) else _tagged("set" if isinstance(value, set) else "tuple", parts)
+    def encode(self, value: Any, path: str, depth: int) -> object:
+        if depth > _DEEPEST:
+            raise TypeError(f"{path} is nested deeper than the limit of {_DEEPEST}.")
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+            value = value.item()
+        if (
+            value is None
+            or isinstance(value, int)
+            or (isinstance(value, float) and math.isfinite(value))
+            or (isinstance(value, str) and _is_utf8(value))
+        ):
+            return value
+        if isinstance(value, list):
+            return [self.encode(part, f"{path}[{index}]", depth + 1) for index, part in enumerate(value)]
+        if isinstance(value, Mapping):
+            return self._mapping(value, path, depth)
+        if isinstance(value, bytes):
+            if self._inline or len(value) <= _MOST_INLINE_BYTES:
+                return _tagged("bytes", base64.b64encode(value).decode())
+            return _tagged("stored_bytes", self._tensor(_bytes_tensor(value), path))
+        if isinstance(value, Tensor):
+            return self._tensor(value.detach(), path)
+        if type(value).__module__ == "numpy" and type(value).__name__ in ("ndarray", "memmap"):
+            if value.dtype.hasobject:
+                raise TypeError(f"{path} is an array of objects, which a checkpoint cannot hold. Use a list.")
+            return _tagged("ndarray", self.encode(_array_bytes(value), path, depth))
+        for kind in _KINDS:
+            if isinstance(value, kind.cls):
+                return _tagged(kind.tag, self.encode(kind.simplify(value), path, depth))
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. "
+            "Use numbers, text, bytes, paths, tensors, arrays, and containers of them."
         )
-    if isinstance(value, Mapping):
+
+    def _mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> object:
         pairs = [
-            [encode(key, path, depth + 1), encode(part, f"{path}[{key!r}]", depth + 1)]
+            [self.encode(key, path, depth + 1), self.encode(part, f"{path}[{key!r}]", depth + 1)]
             for key, part in value.items()
         ]
         if type(value) in (Counter, OrderedDict):
             return _tagged(type(value).__name__, pairs)
-        plain = all(isinstance(key, str) and key != _TAG for key in value)
+        plain = all(isinstance(key, str) and key != _TAG for key, _ in pairs)
         return {key: part for key, part in pairs} if plain else _tagged("dict", pairs)
-    if isinstance(value, bytes):
-        return _tagged("bytes", _base64(value))
-    if isinstance(value, PurePath):
-        return _tagged("path", str(value))
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8)
-        return _tagged(
-            "tensor",
-            [str(value.dtype).removeprefix("torch."), list(value.shape), _base64(bytes(data.tolist()))],
-        )
-    raise TypeError(
-        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. "
-        "Use numbers, text, bytes, paths, tensors, and containers of them."
-    )
+
+    def _tensor(self, tensor: Tensor, path: str) -> object:
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+            raise TypeError(f"{path} is no dense tensor with values, which a checkpoint needs. Convert it.")
+        if tensor.is_complex():
+            return _tagged("complex_tensor", self._tensor(torch.view_as_real(tensor.resolve_conj()), path))
+        if self._inline:
+            data = _tensor_bytes(
+                tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+            )
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            return _tagged("tensor", [dtype, list(tensor.shape), base64.b64encode(data).decode()])
+        name = path[:_LONGEST_NAME]
+        if name in self.tensors:
+            name += f" {len(self.tensors)}"
+        self.tensors[name] = tensor
+        return _tagged("stored_tensor", name)
 
 
-def _tensor(value: list[Any]) -> torch.Tensor:
-    name, shape, data = value
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"the dtype {name!r} is unknown")
-    return torch.tensor(list(base64.b64decode(data)), dtype=torch.uint8).view(dtype).reshape(shape)
+def dumps(value: object, path: str = "extra") -> Payload:
+    """Raises TypeError, with the path to the part that cannot be stored."""
+    encoder = _Encoder(inline=False)
+    return Payload(json.dumps(encoder.encode(value, path, 0)), encoder.tensors)
 
 
-_DECODERS: dict[str, Callable[[Any], object]] = {
-    "float": float,
-    "tuple": tuple,
-    "set": set,
-    "dict": dict,
-    "OrderedDict": OrderedDict,
-    "Counter": lambda pairs: Counter(dict(pairs)),
-    "bytes": base64.b64decode,
-    "path": Path,
-    "tensor": _tensor,
-}
+def loads(text: str, tensors: Mapping[str, Tensor]) -> Any:
+    return decode(json.loads(text), {**_DECODERS, "stored_tensor": tensors.__getitem__})
 
 
-def decode(value: object) -> Any:
+def encode(value: object, path: str = "extra") -> object:
+    """For small values: like `dumps`, but with any tensors inside the JSON."""
+    return _Encoder(inline=True).encode(value, path, 0)
+
+
+def decode(value: object, decoders: Mapping[str, Callable[[Any], object]] = _DECODERS) -> Any:
     if isinstance(value, list):
-        return [decode(part) for part in value]
+        return [decode(part, decoders) for part in value]
     if not isinstance(value, dict):
         return value
-    if value.keys() == {_TAG, "value"} and value[_TAG] in _DECODERS:
-        return _DECODERS[value[_TAG]](decode(value["value"]))
-    return {key: decode(part) for key, part in value.items()}
-
-
-def dumps(value: object) -> str:
-    return json.dumps(encode(value))
-
-
-def loads(text: str) -> Any:
-    return decode(json.loads(text))
+    if value.keys() == {_TAG, "value"} and isinstance(value[_TAG], str) and value[_TAG] in decoders:
+        return decoders[value[_TAG]](decode(value["value"], decoders))
+    return {key: decode(part, decoders) for key, part in value.items()}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 Named = list[tuple[str, Tensor, bool]]
 
 # torch.compile and checkpoint_wrapper put these into paths, but they are no part of the model.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _DEEPEST = 32
 
@@ -36,7 +36,11 @@ def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
-            yield from _modules(child, prefix if name in _WRAPPERS else f"{prefix}{name}.")
+            yield from _modules(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
+
+
+def overrides(module: nn.Module, method: str) -> bool:
+    return getattr(type(module), method) is not getattr(nn.Module, method)
 
 
 def _parts(value: object) -> tuple[str, Iterator[tuple[str, object]]] | None:
@@ -110,6 +114,14 @@ class ModelAdapter:
         return modules or [
             name for kind in self.named_tensors() for name, tensor, _ in kind if tensor is part
         ]
+
+    def with_extra_state(self) -> dict[str, nn.Module]:
+        """The modules that get or set an extra state, by its key in the state dict."""
+        return {
+            prefix + "_extra_state": module
+            for prefix, module in _modules(self._model)
+            if overrides(module, "get_extra_state") or overrides(module, "set_extra_state")
+        }
 
     def loose(self) -> list[Loose]:
         modules = list(_modules(self._model))

@@ -20,7 +20,7 @@ except ImportError as error:
 
 from . import _core, _extra
 from ._batch import map_tensors
-from ._checkpoints import load_weights
+from ._checkpoints import load_weights, read_extra
 from ._engine import ShardedEngine, _Guarded
 from ._world import init
 
@@ -113,6 +113,9 @@ class ShardlineStrategy(DDPStrategy):
         """The engine takes DDP's place, once the optimizer exists."""
 
     def setup_optimizers(self, trainer: Trainer) -> None:
+        for callback in trainer.checkpoint_callbacks:
+            if folder := getattr(callback, "dirpath", None):
+                _core.target_path(folder)  # refuses a URL now, and not at the first save
         super().setup_optimizers(trainer)
         if len(self.optimizers) != 1:
             raise ValueError(
@@ -163,7 +166,7 @@ class ShardlineStrategy(DDPStrategy):
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if not Path(checkpoint_path).is_dir():
             return super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        extra = _extra.loads(_core.read_extra(checkpoint_path))
+        extra = read_extra(checkpoint_path)
         if not isinstance(extra, dict) or "state_dict" not in extra:
             raise _core.CheckpointError(
                 f"CheckpointError: {checkpoint_path} was not saved by a Trainer. "
@@ -197,7 +200,7 @@ def _storable(name: str, values: Any) -> dict[str, Any]:
     kept = {}
     for key, value in (values if isinstance(values, Mapping) else vars(values)).items():
         try:
-            _extra.encode(value, f"{name}[{key!r}]")
+            _extra.dumps(value, f"{name}[{key!r}]")
             kept[key] = value
         except TypeError as problem:
             warnings.warn(f"{problem} It is left out.", stacklevel=2)

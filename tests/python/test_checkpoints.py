@@ -1,6 +1,14 @@
+import copy
+import math
+import os
 import random
-from collections import Counter
+from argparse import Namespace
+from collections import Counter, deque
+from datetime import date
+from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -9,7 +17,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardline
-from support import ROOT, assert_same_weights, mlp, on_ranks, train, wrap
+from shardline import _extra
+from support import ROOT, assert_same_weights, mlp, on_ranks, squared, train, wrap
 
 
 @on_ranks(2)
@@ -68,3 +77,141 @@ def test_a_checkpoint_saved_from_cpp_loads():
     assert engine.load(ROOT / "tests/data/version1") == {"epoch": 7}
     assert engine.optimizer.param_groups[0]["betas"] == (0.9, 0.999)
     torch.testing.assert_close(model.weight.flatten().cpu(), torch.arange(35) / 7 - 0.0193, atol=2e-3, rtol=0)
+
+
+@on_ranks(2)
+def test_extra_holds_tensors_and_arrays_of_any_size_and_layout(tmp_path):
+    tensors = {
+        "large": torch.randn(20_000_000),
+        "column": torch.arange(6.0).view(3, 2)[:, 1],
+        "expanded": torch.ones(1).expand(3),
+        "transposed": torch.arange(6).view(3, 2).t(),
+        "complex": torch.tensor([1 + 2j], dtype=torch.complex128).conj(),
+        "empty": torch.zeros(0, 3),
+        "parameter": nn.Parameter(torch.ones(2)),
+    }
+    array = numpy.arange(4000).reshape(2, -1).T.astype(">f4")
+    name = os.fsdecode(b"caf\xe9")
+    odd = {name: (Path(name), b"\xff" * 5000, deque([1], 2), Namespace(dtype=torch.half), date(2020, 2, 29))}
+    engine = wrap(mlp())
+    engine.save(tmp_path / name, [tensors, array, odd])
+    loaded = engine.load(tmp_path / name)
+    torch.testing.assert_close(loaded[0], tensors, atol=0, rtol=0)
+    numpy.testing.assert_array_equal(loaded[1], array, strict=True)
+    assert loaded[2] == odd
+    with pytest.raises(shardline.CheckpointError, match="holds no checkpoint"):
+        engine.load(tmp_path / name / "absent")
+    with pytest.raises(shardline.CheckpointError, match=r"extra\[0\] is an array of objects"):
+        engine.save(tmp_path, [numpy.array([print])])
+
+
+def test_a_tensor_in_the_extra_of_version_one_still_decodes():
+    released = '{"__type__": "tensor", "value": ["bfloat16", [1], "AD8="]}'
+    assert _extra.loads(released, {}).equal(torch.tensor([0.5]).bfloat16())
+
+
+@on_ranks(2)
+def test_an_adapter_is_saved_alone_and_in_the_background(tmp_path):
+    def start():
+        torch.manual_seed(0)
+        base = nn.Sequential(nn.Linear(16, 20_000), nn.Linear(20_000, 16)).requires_grad_(False)
+        return wrap(nn.Sequential(base, mlp()), bucket_bytes=1 << 20)
+
+    first, second = start(), start()
+    train(first, [0])
+    saving = first.save(tmp_path, {"average": (average := torch.ones(3))}, frozen=False, wait=False)
+    average.zero_()
+    train(first, [1, 2])
+    saving.wait()
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) < 100_000
+    assert second.load(tmp_path)["average"].tolist() == [1, 1, 1]
+    train(second, [1, 2])
+    assert_same_weights(second, first, 0)
+
+
+class OddState(torch.optim.Optimizer):
+    """Its state has nested containers, an infinity, and tensors of other shapes and dtypes."""
+
+    def __init__(self, parameters, keepsake=None):
+        super().__init__(parameters, {"lr": 1e-2})
+        self.keepsake = keepsake
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            state = self.state[p]
+            if not state:
+                state.update(bound=math.inf, norms=deque(maxlen=2), keepsake=self.keepsake)
+                state["a/b"] = {3: (p.new_zeros(2, 3, 1).permute(1, 2, 0), p.new_zeros(0))}
+                state["visits"] = torch.zeros(1, dtype=torch.long, device=p.device)
+            state["visits"] += 1
+            state["norms"].append(p.grad.norm())
+            state["a/b"][3][0].add_(p.grad.mean() * torch.arange(6, device=p.device).view(3, 1, 2))
+            scale = state["visits"].item() + sum(state["norms"]) + state["a/b"][3][0][2, 0, 0]
+            p.sub_(p.grad * scale.clamp(max=state["bound"]), alpha=self.param_groups[0]["lr"])
+
+
+def test_the_state_of_any_optimizers_resumes_on_other_ranks(tmp_path):
+    def optimizers(model):
+        return [
+            torch.optim.RMSprop(model[0].parameters(), 1e-3, momentum=0.5, centered=True),
+            torch.optim.NAdam([model.gain, *model[1].parameters()], 1e-2, eps=1e-2),
+            torch.optim.Adafactor(model[2].parameters(), 1e-2),
+            torch.optim.Muon([model[3].weight], 1e-4),  # small, since it iterates in bf16
+            torch.optim.SGD([model[3].bias], 0.1, momentum=0.9),
+            OddState(model[4].parameters()),
+        ]
+
+    def states(optimizers):
+        return [optimizer.state_dict()["state"] for optimizer in optimizers]
+
+    def leg(steps, stage):
+        model = nn.Sequential(*(nn.Linear(*sizes) for sizes in pairwise([16, 37, 5, 9, 7, 16])))
+        model.gain = nn.Parameter(torch.tensor(2.0))
+        reference = copy.deepcopy(model)
+        engine = shardline.ShardedEngine(model, optimizers(model), bucket_bytes=512 * stage, stage=stage)
+        if steps.start:
+            engine.load(tmp_path)
+            saved = torch.load(tmp_path / f"state{steps.start}.pt", weights_only=False)
+            torch.testing.assert_close(states(engine.optimizers), saved, atol=0, rtol=0)
+        for step in steps:
+            engine.backward(squared(engine, 0, step) * model.gain)
+            engine.step()
+        engine.save(tmp_path, wait=False).wait()
+        whole = states(engine.optimizers)
+        engine.world.run_once(lambda: torch.save(whole, tmp_path / f"state{steps.stop}.pt"))
+        plain = optimizers(reference)
+        for step in range(steps.stop):
+            reference.zero_grad()
+            (squared(reference, 0, step) * reference.gain).backward()
+            for optimizer in plain:
+                optimizer.step()
+        assert_same_weights(model, reference)
+
+    on_ranks(2)(leg)(range(2), 1)
+    on_ranks(3)(leg)(range(2, 4), 2)
+    on_ranks(1)(leg)(range(4, 6), 1)
+
+
+@on_ranks(2)
+def test_state_that_cannot_leave_its_rank_is_refused_and_the_old_checkpoint_stays(tmp_path):
+    model = mlp()
+    engine = shardline.ShardedEngine(model, OddState(model.parameters(), keepsake=Fraction(1, 3)))
+    engine.save(tmp_path, "untrained")
+    train(engine, [0])
+    with pytest.raises(shardline.CheckpointError, match="OddState holds a Fraction"):
+        engine.save(tmp_path)
+    assert engine.load(tmp_path) == "untrained"
+
+
+@on_ranks(2)
+def test_an_interrupt_inside_a_save_stays_an_interrupt(tmp_path):
+    engine = wrap(mlp())
+    interrupted = engine.world.rank == 1
+    with (
+        mock.patch("random.getstate", side_effect=KeyboardInterrupt if interrupted else random.getstate),
+        pytest.raises(KeyboardInterrupt if interrupted else shardline.CheckpointError),
+    ):
+        engine.save(tmp_path)
+    engine.save(tmp_path, "later")
+    assert engine.load(tmp_path) == "later"

@@ -1,17 +1,20 @@
 #include "tests/support/file_faults.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <csignal>
 
 namespace {
 
-thread_local FileFault armed = FileFault::none;
-thread_local int remaining = 0;
+std::atomic armed = FileFault::none;
+std::atomic remaining = 0;
+std::atomic locks_work = true;
 
 /// A full disk stays full, but still lets files be removed.
 bool fails(bool needs_room) {
@@ -28,9 +31,11 @@ int call(bool needs_room, long number, auto... arguments) {
 }  // namespace
 
 void arm_file_fault(FileFault fault, int countdown) {
-  armed = fault;
   remaining = countdown;
+  armed = fault;
 }
+
+void disable_file_locks() { locks_work = false; }
 
 bool file_fault_fired() { return remaining < 0; }
 
@@ -45,6 +50,11 @@ ssize_t write(int fd, const void* data, size_t size) {
   }
   // The write before the fault is a short one, so that the fault also comes in the middle of a tensor.
   return call(true, SYS_write, fd, data, remaining == 1 && size > 1 ? size / 2 : size);
+}
+
+int flock(int fd, int operation) noexcept {
+  errno = ENOSYS;
+  return locks_work ? static_cast<int>(::syscall(SYS_flock, fd, operation)) : -1;
 }
 
 int fsync(int fd) { return call(true, SYS_fsync, fd); }

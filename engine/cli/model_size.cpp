@@ -1,0 +1,95 @@
+#include "engine/cli/model_size.h"
+
+#include <numeric>
+#include <ranges>
+
+#include "engine/checkpoint/json.h"
+#include "engine/checkpoint/state_dict.h"
+#include "engine/cli/flags.h"
+#include "engine/plan/plan.h"
+#include "engine/util/paths.h"
+
+namespace shardline {
+namespace {
+
+/// Autograd keeps the gradient of a tied weight's last use until it has that of the first, and then
+/// makes their sum.
+constexpr std::int64_t kTiedGradients = 3;
+
+/// Transformers stores a tied embedding once and leaves no mark, so a model's embedding is taken as
+/// tied unless it has an output layer of the same shape.
+bool may_be_tied(const std::string& name, const LazyTensor& tensor, const StateDict& state) {
+  const bool embedding = name.find("embed") != std::string::npos || name.ends_with("wte.weight") ||
+                         name.ends_with("shared.weight");
+  return embedding &&
+         std::ranges::count(std::views::values(state.tensors), tensor.shape, &LazyTensor::shape) == 1;
+}
+
+}  // namespace
+
+ModelSize ModelSize::parse(const std::string& typed) {
+  const bool is_path = typed.find('/') != std::string::npos || typed.ends_with(".safetensors") ||
+                       typed.ends_with(".json") || typed.starts_with('~');
+  std::error_code ignored;
+  try {
+    // A count wins over a folder of the same name, such as 7B. That folder is 7B/.
+    if (!is_path && !std::filesystem::is_regular_file(typed, ignored))
+      return {{parse_count("--params", typed)}};
+  } catch (const std::invalid_argument&) {
+    if (!exists_now(typed)) throw;
+  }
+  ModelSize size = of(read_state_dict(source_path(typed), {.verify = false, .whole_model = true}));
+  if (size.parameters.empty()) throw FileError(typed, "holds no floating-point tensor.");
+  return size;
+}
+
+ModelSize ModelSize::of(const StateDict& state) {
+  constexpr std::int64_t kMostInAll = std::int64_t{1} << 56;  // keeps the sums below from overflowing
+  ModelSize size;
+  std::int64_t bytes = 0;
+  const std::pair<const std::string, LazyTensor>* largest = nullptr;
+  for (const auto& entry : state.tensors) {
+    const LazyTensor& tensor = entry.second;
+    if ((bytes += tensor.bytes()) > kMostInAll) throw Error("the model is over the limit of 2^56 bytes.");
+    const bool trainable = !tensor.is_buffer && c10::isFloatingType(tensor.dtype) &&
+                           tensor.dtype != c10::ScalarType::Float4_e2m1fn_x2;
+    const std::int64_t elements = element_count(tensor.shape);
+    if (!trainable) {
+      if (tensor.tied_to.empty()) size.other_bytes += tensor.bytes();
+    } else if (!tensor.tied_to.empty()) {
+      size.largest_gradient = std::max(size.largest_gradient, kTiedGradients * elements);
+    } else {
+      if (largest == nullptr || elements > element_count(largest->second.shape)) largest = &entry;
+      size.parameters.push_back(elements);
+    }
+  }
+  if (largest == nullptr) return size;
+  const std::int64_t copies = may_be_tied(largest->first, largest->second, state) ? kTiedGradients : 1;
+  size.largest_gradient = std::max(size.largest_gradient, copies * element_count(largest->second.shape));
+  return size;
+}
+
+std::int64_t ModelSize::count() const { return std::reduce(parameters.begin(), parameters.end()); }
+
+Footprint ModelSize::footprint(const EstimateOptions& options) const {
+  estimate(count(), options);  // refuses what is past its limits
+  const DType dtype = dtype_of(options.precision);
+  // Which tensors are trained is not known, so the same share of each is taken to be.
+  std::vector<TensorSpec> trained;
+  std::int64_t trained_count = 0;
+  for (const std::int64_t elements : parameters) {
+    trained.push_back({std::llround(static_cast<double>(elements) * options.trainable), dtype});
+    trained_count += trained.back().count;
+  }
+  const Plan plan(trained, options.ranks, options.bucket_bytes);
+  Footprint result{estimate(plan, options.stage), 0, traffic_bytes(plan)};
+  const std::int64_t untrained_bytes = (count() - trained_count) * kernels::size_of(dtype) + other_bytes;
+  result.held.parameters += untrained_bytes;
+  result.held.total += untrained_bytes;
+  const std::int64_t largest =
+      options.trainable < 1 ? std::min(largest_gradient, trained_count) : largest_gradient;
+  result.backward = largest * kernels::size_of(dtype);
+  return result;
+}
+
+}  // namespace shardline

@@ -1,0 +1,58 @@
+"""How torch's wrappers and Transformers name and lay out a model's files."""
+
+import copy
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ._model import WRAPPERS, ModelAdapter
+
+# What from_pretrained does for the files of older releases, in any model.
+_OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
+_RENAMED = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def _pretrained(model: nn.Module) -> Any:
+    """The model if it is one of Transformers', and otherwise None."""
+    inner = getattr(model, "_orig_mod", model)
+    library = sys.modules.get("transformers.modeling_utils")
+    return inner if library and isinstance(inner, library.PreTrainedModel) else None
+
+
+def renamer(model: nn.Module) -> Callable[[str], str | None]:
+    """Gives the model's name for a stored one, that name itself if it has none, or None if it is obsolete."""
+    names = {
+        name for kind in ModelAdapter(model).named_tensors() for name, _, persistent in kind if persistent
+    }
+    pretrained = _pretrained(model)
+
+    def rename(stored: str) -> str | None:
+        name = ".".join(part for part in stored.split(".") if part not in WRAPPERS)
+        if pretrained is None:
+            return name if name in names else stored
+        for old, new in _RENAMED.items():
+            name = name.replace(old, new)
+        prefix = f"{pretrained.base_model_prefix}."
+        for candidate in (name, prefix + name, name.removeprefix(prefix)):
+            if candidate in names:
+                return candidate
+        obsolete = [*_OBSOLETE, *(getattr(pretrained, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        return None if any(re.search(pattern, name) for pattern in obsolete) else stored
+
+    return rename
+
+
+def config_files(model: nn.Module) -> dict[str, str]:
+    """What from_pretrained needs beside the weights."""
+    if (pretrained := _pretrained(model)) is None:
+        return {}
+    config = copy.deepcopy(pretrained.config)
+    config.dtype = str(pretrained.dtype).removeprefix("torch.")
+    config.architectures = [type(pretrained).__name__]
+    files = {"config.json": config.to_json_string()}
+    if pretrained.can_generate():
+        files["generation_config.json"] = pretrained.generation_config.to_json_string()
+    return files
