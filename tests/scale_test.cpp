@@ -3,6 +3,7 @@
 
 #include <csignal>
 
+#include "engine/optim/agreement.h"
 #include "engine/profile/recording.h"
 #include "tests/support/loop.h"
 #include "tests/support/thread_job.h"
@@ -11,25 +12,30 @@ namespace {
 
 using namespace shardline;
 
-const Call kCall{"step()", 60};
+const Call kStep{"step()", 60};
 
-/// The bytes that all ranks exchanged with the hub during `work`, heartbeats included.
+/// The bytes that all ranks exchanged with the hub during `work`.
 double traffic_of(const Team& team, const std::function<void()>& work) {
-  team.barrier(kCall);
+  team.barrier(kStep);
   const std::int64_t before = team.watchdog().traffic();
   work();
-  return team.reduce(kCall, {.sums = {static_cast<double>(team.watchdog().traffic() - before)}}).sums.at(0);
+  return team.reduce(kStep, {.sums = {static_cast<double>(team.watchdog().traffic() - before)}}).sums.at(0);
 }
 
 void step_with_own_token_count(const Team& team) {
-  std::vector<double> sums(500, 1);
-  sums.front() = team.rank();
-  const Reduced all = team.reduce(kCall, {.flags = std::vector<bool>(500), .sums = sums});
-  EXPECT_EQ(all.sums.at(0), team.size() * (team.size() - 1) / 2);
+  const StepReport agreed = agree(team, kStep, false, [&] {
+    StepReport own;
+    own.gradients.present.assign(4000, true);
+    own.gradients.counts.loss_weight = team.rank();
+    own.stop_requested = team.rank() == team.size() - 1;
+    return own;
+  });
+  EXPECT_EQ(agreed.gradients.counts.loss_weight, team.size() * (team.size() - 1) / 2);
+  EXPECT_TRUE(agreed.stop_requested);
 }
 
 void gather_receipts(const Team& team) {
-  const auto receipts = team.gather(kCall, std::string(5000, 'r') + std::to_string(team.rank()));
+  const auto receipts = team.gather(kStep, std::string(5000, 'r') + std::to_string(team.rank()));
   EXPECT_EQ(std::ssize(receipts), team.rank() == 0 ? team.size() : 0);
 }
 
@@ -74,14 +80,14 @@ TEST(ThousandRanks, AKilledRankIsNamedOnAllTheOthers) {
     const pid_t child = ::fork();
     if (child == 0) {
       const Team team = job.join(kKilled);
-      team.barrier(kCall);
+      team.barrier(kStep);
       ::raise(SIGKILL);
     }
     std::atomic<int> told = 0;
     job.run(
         [&](const Team& team) {
-          team.barrier(kCall);
-          expect_error<RankError>([&] { team.barrier(kCall); }, {"rank 700 died"});
+          team.barrier(kStep);
+          expect_error<RankError>([&] { team.barrier(kStep); }, {"rank 700 died"});
           ++told;
         },
         kKilled);

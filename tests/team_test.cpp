@@ -97,6 +97,7 @@ TEST(Team, TheAdviceOfACallIsInEveryVerdictOnIt) {
   for (const auto& other : others) {
     for (const int culprit : {0, 1}) {
       on_threads(2, [&](const Team& team) {
+        team.barrier(kCall);  // as at start-up, so that both have reached the hub
         if (team.rank() != culprit) {
           return expect_error<RankError>([&] { team.barrier({"read()", 1, "Read it on all ranks."}); },
                                          {other.first, "Read it on all ranks."});

@@ -11,7 +11,6 @@
 namespace shardline {
 namespace {
 
-constexpr double kTick = 0.1;
 constexpr double kSecondsToClose = 3;
 
 }  // namespace
@@ -29,7 +28,6 @@ void Connection::listen(Listener listener) {
 void Connection::send(const std::string& message) {
   const std::scoped_lock lock(mutex_);
   if (!link_ || closing_) return;
-  bytes_ += std::ssize(message);
   link_->send(message);
   if (link_->has_unsent()) ::eventfd_write(wake_.get(), 1);
 }
@@ -91,10 +89,7 @@ void Connection::read(const Listener& listener) {
   while (auto message = link_->take()) messages.push_back(std::move(*message));
   if (!open) link_ = nullptr;
   lock.unlock();
-  for (const std::string& message : messages) {
-    bytes_ += std::ssize(message);
-    listener.receive(message);
-  }
+  for (const std::string& message : messages) listener.receive(message);
   open_ = open;
 }
 

@@ -33,9 +33,6 @@ class Connection {
   /// Waits a few seconds at most for the hub to read all that was sent, and ends the thread.
   void close();
 
-  /// Sent and received so far.
-  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
-
  private:
   void run(const std::stop_token& stop, const Listener& listener);
   /// Sleeps until the socket is ready or a tick has passed, and returns whether it is ready.
@@ -48,7 +45,6 @@ class Connection {
   std::unique_ptr<Link> link_;
   bool closing_ = false;
   std::atomic<bool> open_ = true;
-  std::atomic<std::int64_t> bytes_ = 0;
   Descriptor wake_;
   std::jthread thread_;
 };

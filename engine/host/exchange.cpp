@@ -1,9 +1,9 @@
 #include "engine/host/exchange.h"
 
+#include <algorithm>
+#include <functional>
 #include <map>
 #include <numeric>
-
-#include "engine/host/wire.h"
 
 namespace shardline {
 
@@ -20,18 +20,21 @@ void Exchange::add(int rank, std::string payload) {
   if (first_.kind != Collective::reduce) return;
   // A report is folded as soon as those of all lower ranks are. Sums then round alike on every run.
   for (; folded_ < std::ssize(parts_) && parts_[folded_]; ++folded_) {
-    fold(folded_, from_wire<Report>(*parts_[folded_]));
+    fold(folded_, *parts_[folded_]);
     parts_[folded_].reset();
   }
 }
 
-void Exchange::fold(int rank, const Report& report) {
-  if (rank == 0) static_cast<Report&>(reduced_) = {.digest = report.digest};
-  reduced_.flags.resize(std::max(reduced_.flags.size(), report.flags.size()));
+void Exchange::fold(int rank, std::string_view bytes) {
+  PackedBits flags;
+  Report report;
+  Unpacker{bytes}(flags, report.sums, report.digest, report.note);
+  if (rank == 0) reduced_.digest = report.digest;
+  flags_.count = std::max(flags_.count, flags.count);
+  flags_.bytes.resize(std::max(flags_.bytes.size(), flags.bytes.size()));
+  std::transform(flags.bytes.begin(), flags.bytes.end(), flags_.bytes.begin(), flags_.bytes.begin(),
+                 std::bit_or<>());
   reduced_.sums.resize(std::max(reduced_.sums.size(), report.sums.size()));
-  for (std::size_t i = 0; i < report.flags.size(); ++i) {
-    if (report.flags[i]) reduced_.flags[i] = true;
-  }
   for (std::size_t i = 0; i < report.sums.size(); ++i) reduced_.sums[i] += report.sums[i];
   if (reduced_.dissenter < 0 && report.digest != reduced_.digest) reduced_.dissenter = rank;
   if (reduced_.note_from < 0 && !report.note.empty()) {
@@ -43,7 +46,10 @@ void Exchange::fold(int rank, const Report& report) {
 std::vector<Exchange::Result> Exchange::results() {
   std::vector<int> all(parts_.size());
   std::iota(all.begin(), all.end(), 0);
-  if (first_.kind == Collective::reduce) return {{all, to_wire(reduced_)}};
+  if (first_.kind == Collective::reduce) {
+    reduced_.flags = from_wire<std::vector<bool>>(to_wire(flags_));
+    return {{all, to_wire(reduced_)}};
+  }
   if (first_.kind == Collective::broadcast) return {{all, std::move(*parts_.at(first_.root))}};
   if (first_.kind == Collective::split) {
     std::map<std::string, std::vector<int>> by_color;

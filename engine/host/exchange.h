@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "engine/host/protocol.h"
+#include "engine/host/wire.h"
 
 namespace shardline {
 
@@ -27,11 +28,12 @@ class Exchange {
   std::vector<Result> results();
 
  private:
-  void fold(int rank, const Report& report);
+  void fold(int rank, std::string_view bytes);
 
   Request first_;  ///< Without its payload.
   std::vector<std::optional<std::string>> parts_;
   int arrived_ = 0;
+  PackedBits flags_;  ///< Apart from `reduced_` until the end, so that they are combined by the byte.
   Reduced reduced_;
   int folded_ = 0;
 };

@@ -1,5 +1,6 @@
 #include "engine/host/hub.h"
 
+#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -16,7 +17,6 @@
 namespace shardline {
 namespace {
 
-constexpr double kTick = 0.1;
 constexpr std::size_t kLongestHello = 256;
 
 void watch(const Descriptor& epoll, int operation, int fd, std::uint32_t events = EPOLLIN) {
@@ -38,6 +38,7 @@ Hub::Hub(JobSettings settings, bool loopback_only)
 Hub::~Hub() = default;
 
 void Hub::run(const std::stop_token& stop) {
+  ::pthread_setname_np(::pthread_self(), "shardline-hub");
   watch(epoll_, EPOLL_CTL_ADD, listener_.get());
   double judged = seconds_now();
   while (!closing_) {
@@ -136,7 +137,7 @@ void Hub::handle(int rank, const std::string& message) {
   if (closing_) return;
   Unpacker read(message);
   const auto kind = read.next<Message>();
-  if (kind == Message::fault) return announce(read.next<std::string>());
+  if (kind == Message::fault) return announce(read.next<std::string>() + referee_.departures(rank));
   if (kind == Message::post) {
     read.next<int>();
     const int receiver = read.next<int>();

@@ -10,6 +10,9 @@
 
 namespace shardline {
 
+/// The longest that a thread sleeps on its links, in seconds.
+constexpr double kTick = 0.1;
+
 /// Listens on `port`, or on a free one for zero. Throws std::system_error.
 Descriptor listen_on(int port, bool loopback_only);
 int port_of(const Descriptor& socket);

@@ -131,6 +131,18 @@ std::optional<std::string> Referee::judge_departures() const {
   return std::nullopt;
 }
 
+std::string Referee::departures(int reporter) const {
+  std::vector<int> dead;
+  std::vector<int> ended;
+  for (int r = 0; r < size(); ++r) {
+    const Rank& rank = ranks_[r];
+    if (rank.dead_for) dead.push_back(r);
+    if (r != reporter && (rank.exit_status || rank.progress.exiting)) ended.push_back(r);
+  }
+  if (!dead.empty()) return text("\nBefore that, {} died without a word.", ranks_text(dead));
+  return ended.empty() ? "" : text("\nBefore that, {} exited.", ranks_text(ended));
+}
+
 std::optional<std::string> Referee::judge_calls() const {
   using TeamCall = std::pair<std::string, int>;
   const auto call_in = [&](int rank) { return TeamCall(call_of(rank), ranks_[rank].progress.team); };
@@ -183,7 +195,7 @@ std::optional<std::string> Referee::judge_stalls(double seconds) {
       return text("rank {} stopped on an error: {}", r, rank.progress.error);
     }
     const int waiting = waiter[r].value_or(ahead);
-    if (rank.behind_for > kAfterError && rank.progress.exiting) {
+    if (rank.behind_for > kAfterEnd && rank.progress.exiting) {
       return text("rank {} began to exit while rank {} was in {}.\n{}{}", r, waiting, activity(waiting),
                   kSameBatches, last_error(r));
     }

@@ -12,6 +12,8 @@ class Referee {
  public:
   /// Seconds that the others wait for a rank on which shardline threw, in case they all throw alike.
   static constexpr double kAfterError = 4;
+  /// Seconds that the others wait for a rank whose program has ended to send its exit status.
+  static constexpr double kAfterEnd = 8;
   /// Seconds before a rank that vanished is named. It may have finished, and the others soon will.
   static constexpr double kAfterDeath = 1;
 
@@ -35,6 +37,9 @@ class Referee {
   std::optional<std::string> judge(double seconds);
   /// The part of the judgement that needs no word from the ranks that are still running.
   [[nodiscard]] std::optional<std::string> judge_departures() const;
+  /// A line on the ranks but `reporter` that are gone, or nothing. A rank that fails in a collective of
+  /// torch.distributed cannot tell which peer has left it.
+  [[nodiscard]] std::string departures(int reporter) const;
 
  private:
   struct Rank {

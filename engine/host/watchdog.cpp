@@ -17,6 +17,10 @@ using namespace std::chrono_literals;
 /// Whether this thread runs the program's signal handlers from inside one of our waits.
 thread_local bool in_signal_handler = false;
 
+std::int64_t counted_bytes(const std::string& message) {
+  return Unpacker(message).next<Message>() == Message::heartbeat ? 0 : std::ssize(message);
+}
+
 }  // namespace
 
 Watchdog::Watchdog() = default;
@@ -44,21 +48,21 @@ Progress Watchdog::progress() const {
 }
 
 void Watchdog::send(const std::string& message) {
+  traffic_ += counted_bytes(message);
   if (connection_) connection_->send(message);
 }
 
 void Watchdog::send_heartbeat() {
   since_heartbeat_ = 0;
+  heartbeat_answered_ = false;
   send(to_wire(Message::heartbeat, progress(), seconds_now()));
 }
 
-std::int64_t Watchdog::traffic() const { return connection_ ? connection_->bytes() : 0; }
-
 void Watchdog::check_caller(const std::string& call) const {
-  if (size_ > 1 && inherited()) {
+  if (inherited()) {
     throw Error(
         text("{} was called in a process that rank {} forked, such as a data loader's worker. Only the "
-             "rank's own process can talk to the other ranks.",
+             "rank's own process can make collective calls.",
              call, rank_));
   }
   if (in_signal_handler) {
@@ -86,7 +90,7 @@ std::string Watchdog::call_hub(const Call& call, int team, Request request) {
   waiting_until_ = 0;
   request.sequence = sequences_[team];
   send(to_wire(Message::call, progress(), request));
-  while (!changed_.wait_for(lock, 50ms, [&] { return result_ || failed_; })) {
+  while (!changed_.wait_for(lock, interrupt ? 50ms : 1000ms, [&] { return result_ || failed_; })) {
     lock.unlock();
     run_interrupt();
     lock.lock();
@@ -205,6 +209,7 @@ void Watchdog::note_location(const std::string& location) {
 void Watchdog::note_exiting() {
   const Lock lock(mutex_);
   progress_.exiting = true;
+  send_heartbeat();
 }
 
 void Watchdog::leave(int status) {
@@ -239,12 +244,14 @@ std::shared_ptr<void> Watchdog::on_tick(std::function<void()> tick) {
 void Watchdog::receive(const std::string& message) {
   Lock lock(mutex_);
   hub_silent_for_ = 0;
+  traffic_ += counted_bytes(message);
   Unpacker read(message);
   switch (read.next<Message>()) {
     case Message::heartbeat: {
       const auto sent = read.next<double>();
       clock_offset_.observe(sent, read.next<double>(), seconds_now());
       overdue_ = read.next<bool>();
+      heartbeat_answered_ = true;
       break;
     }
     case Message::call: {
@@ -286,9 +293,10 @@ void Watchdog::tick(double elapsed) {
     changed_.notify_all();
   }
   if (const auto cause = judge_hub(elapsed)) set_cause(*cause);
-  // Large jobs report less often, so that the hub keeps up.
+  // Large jobs report less often, so that the hub keeps up. If it still falls behind, reports must not pile
+  // up.
   since_heartbeat_ += elapsed;
-  if (since_heartbeat_ >= std::clamp(size_ / 4000.0, 0.2, 1.0)) send_heartbeat();
+  if (heartbeat_answered_ && since_heartbeat_ >= std::clamp(size_ / 4000.0, 0.2, 1.0)) send_heartbeat();
 }
 
 std::optional<std::string> Watchdog::judge_hub(double elapsed) {

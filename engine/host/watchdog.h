@@ -87,8 +87,8 @@ class Watchdog {
                                                 double seconds);
   /// Added to this host's `seconds_now()`, gives rank 0's.
   [[nodiscard]] double clock_offset() const { return clock_offset_.seconds(); }
-  /// The bytes of all messages between this rank and the hub so far.
-  [[nodiscard]] std::int64_t traffic() const;
+  /// The bytes between this rank and the hub so far. Heartbeats go by the clock, and are not counted.
+  [[nodiscard]] std::int64_t traffic() const { return traffic_; }
 
   /// Called during waits on the user's thread. It throws to interrupt them.
   std::function<void()> interrupt;
@@ -126,6 +126,8 @@ class Watchdog {
   double hub_gone_for_ = 0;
   double hub_silent_for_ = 0;
   double since_heartbeat_ = 0;
+  bool heartbeat_answered_ = true;
+  std::atomic<std::int64_t> traffic_ = 0;
   std::string cause_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> overdue_ = false;

@@ -10,6 +10,14 @@
 
 namespace shardline {
 
+/// A vector<bool> as it travels.
+struct PackedBits {
+  std::size_t count = 0;
+  std::string bytes;
+
+  static void fields(auto& self, auto& visit) { visit(self.count, self.bytes); }
+};
+
 class Packer {
  public:
   template <class... Values>
@@ -28,7 +36,7 @@ class Packer {
     for (std::size_t i = 0; i < bits.size(); ++i) {
       if (bits[i]) packed[i / 8] = static_cast<char>(packed[i / 8] | 1 << (i % 8));
     }
-    (*this)(bits.size(), packed);
+    put(PackedBits{bits.size(), std::move(packed)});
   }
   template <class T>
   void put(const std::vector<T>& values) {
@@ -75,8 +83,7 @@ class Unpacker {
   }
   void get(std::string& value) { value = take(next<std::size_t>()); }
   void get(std::vector<bool>& bits) {
-    const auto size = next<std::size_t>();
-    const auto packed = next<std::string>();
+    const auto [size, packed] = next<PackedBits>();
     bits.clear();
     for (std::size_t i = 0; i < size; ++i) bits.push_back((packed.at(i / 8) >> (i % 8) & 1) != 0);
   }
