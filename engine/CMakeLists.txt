@@ -9,7 +9,7 @@ if(NOT SHARDLINE_JSON_INCLUDE)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "(cli/main|comm/nccl_group|backend/cuda_[a-z]+)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "(cli/main|comm/nccl_[a-z]+|backend/cuda_[a-z]+)\\.cpp$")
 add_library(shardline SHARED ${sources})
 add_library(shardline::shardline ALIAS shardline)
 target_compile_features(shardline PUBLIC cxx_std_20)
@@ -33,7 +33,7 @@ set_source_files_properties(backend/cpu_backend.cpp PROPERTIES COMPILE_OPTIONS -
 target_link_libraries(shardline PUBLIC shardline::torch
   PRIVATE $<BUILD_INTERFACE:shardline_kernels> $<BUILD_INTERFACE:shardline_internals>)
 if(SHARDLINE_WITH_CUDA)
-  target_sources(shardline PRIVATE backend/cuda_backend.cpp comm/nccl_group.cpp)
+  target_sources(shardline PRIVATE backend/cuda_backend.cpp comm/nccl_communicator.cpp comm/nccl_group.cpp)
   target_link_libraries(shardline PRIVATE
     $<BUILD_INTERFACE:shardline_cuda_kernels> $<BUILD_INTERFACE:shardline::cuda_libraries>)
 else()

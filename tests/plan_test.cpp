@@ -69,6 +69,17 @@ TEST(Plan, KeepsBucketsNearTheirSizeAndTheLastToLeaveSmall) {
   EXPECT_LE(plan.bucket(0).bytes(), 30'000);
 }
 
+TEST(Plan, ChoosesLargerBucketsOnManyRanksSoThatNoShardIsTiny) {
+  const auto shard_bytes = [](std::int64_t count, int ranks) {
+    const TensorSpec all{count, DType::bf16};
+    return Plan({&all, 1}, ranks, 0).largest_bucket_bytes() / ranks;
+  };
+  EXPECT_GT(shard_bytes(124'000'000, 1024), 50'000);
+  EXPECT_GT(shard_bytes(70'000'000'000, 1024), 500'000);
+  EXPECT_LE(shard_bytes(70'000'000'000, 8) * 8, 128 << 20);
+  EXPECT_LE(shard_bytes(70'000'000'000, 65536) * 65536, 1 << 30);
+}
+
 TEST(Estimate, IsWithinOnePercentOfTheZeroPaper) {
   for (const auto& [stage, published] : {std::pair(1, 31.4e9), {2, 16.6e9}}) {
     const Memory memory =

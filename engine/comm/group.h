@@ -44,6 +44,7 @@ struct Network {
   std::string address = "127.0.0.1";  ///< Where the other ranks can reach this one.
   bool one_machine = true;
   bool shares_devices = false;  ///< Some ranks are on the same GPU.
+  std::string advice{};  ///< Added to an error of NCCL's, if the way the job was started may explain it.
 };
 
 struct GroupOptions {

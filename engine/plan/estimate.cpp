@@ -25,7 +25,7 @@ Memory estimate(const Plan& plan, int stage) {
     if (sharding.gradients || wide != bucket.dtype) memory.gradients += shard * kernels::size_of(wide);
   }
   const int pool = sharding.gradients ? std::min(kPoolBuckets, plan.bucket_count()) : 0;
-  const int staging = sharding.optimizer && plan.ranks() > 1 ? 1 : 0;
+  const int staging = !sharding.optimizer || plan.ranks() == 1 ? 0 : plan.ranks() > kMostNarrowRanks ? 2 : 1;
   memory.scratch = (pool + staging) * plan.largest_bucket_bytes();
   memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
   return memory;

@@ -14,11 +14,14 @@ std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
 }
 
 /// A 32nd of the model keeps the pool near a tenth of it. Below the floor, latency outweighs
-/// bytes; above the ceiling, links are already saturated.
-std::int64_t default_bucket_bytes(std::span<const TensorSpec> tensors) {
+/// bytes; above the ceiling, links are already saturated. Each hop of a ring carries one rank's shard,
+/// so on many ranks both limits apply to the shard.
+std::int64_t default_bucket_bytes(std::span<const TensorSpec> tensors, std::int64_t ranks) {
   std::int64_t bytes = 0;
   for (const TensorSpec& tensor : tensors) bytes += tensor.count * size_of(tensor.dtype);
-  return std::clamp<std::int64_t>(bytes / 32, 1 << 20, 128 << 20);
+  const auto floor = std::clamp<std::int64_t>(ranks * (64 << 10), 1 << 20, 128 << 20);
+  const auto ceiling = std::clamp<std::int64_t>(ranks * (512 << 10), 128 << 20, 1 << 30);
+  return std::clamp(bytes / 32, floor, ceiling);
 }
 
 /// GEMMs want their operands on a cache line; a small tensor is not worth that much padding.
@@ -32,7 +35,7 @@ Plan::Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_b
 }
 
 void Plan::add(std::span<const TensorSpec> tensors) {
-  if (chooses_size_) bucket_bytes_ = std::max(bucket_bytes_, default_bucket_bytes(tensors));
+  if (chooses_size_) bucket_bytes_ = std::max(bucket_bytes_, default_bucket_bytes(tensors, ranks_));
   const std::int64_t unit = kPack * ranks_;
   const int first_bucket = bucket_count();
   // Frozen tensors get buckets of their own, which then cost no state and no traffic. So does each

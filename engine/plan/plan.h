@@ -50,6 +50,8 @@ struct SliceIndex {
 
 /// Whole gradient buckets that stage 2 keeps: one filling, one in flight, and one to spare.
 constexpr int kPoolBuckets = 3;
+/// On more ranks, NCCL sums 16-bit gradients in fp32, in a copy of the bucket.
+constexpr int kMostNarrowRanks = 64;
 
 class Plan {
  public:

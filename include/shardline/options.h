@@ -20,7 +20,7 @@ struct Options {
   Precision precision = Precision::fp32;
   /// Clips gradients by their global norm.
   std::optional<double> max_grad_norm{};
-  /// The size that buckets aim for. Zero chooses one from the model's size.
+  /// The size that buckets aim for. Zero chooses one from the model's size and the number of ranks.
   std::int64_t bucket_bytes = 0;
   Overlap overlap = Overlap::backward;
   /// Seconds to wait for a stalled rank.
@@ -29,7 +29,8 @@ struct Options {
   std::vector<std::string> ignore{};
   /// Steps during which every operator's operands are checked. Negative means always.
   std::int64_t audit_steps = 2;
-  /// On NCCL, sums 16-bit gradients across ranks in fp32, as the other transports always do.
+  /// On NCCL, sums 16-bit gradients across ranks in fp32, as the other transports always do. On more than 64
+  /// ranks it does so anyway.
   bool reduce_in_fp32 = false;
 };
 
