@@ -1,5 +1,8 @@
 #include "engine/world/launcher.h"
 
+#include <fcntl.h>
+#include <sys/wait.h>
+
 #include "engine/world/device_choice.h"
 #include "tests/support/ranks.h"
 
@@ -49,7 +52,42 @@ TEST(Launcher, ALoneProcessInASlurmAllocationRunsAlone) {
       {"SLURM_JOB_ID", "77"}, {"SLURM_PROCID", "0"}, {"SLURM_LOCALID", "0"}, {"SLURM_NTASKS", "8"}};
   EXPECT_EQ(read(batch).size, 1);
   EXPECT_EQ(read(batch, {{"SLURM_STEP_ID", "4294967290"}}).size, 1);
+  EXPECT_EQ(read(batch, {{"SLURM_STEP_ID", "-5"}}).size, 1);
+  EXPECT_EQ(read(batch, {{"SLURM_STEPID", "-6"}}).size, 1);
   EXPECT_EQ(read({}).size, 1);
+}
+
+TEST(Launcher, OnlyAProgramTypedIntoTheShellOfSrunPtyRunsAlone) {
+  in_processes(1, [](int) {
+    const auto size_under = [](pid_t task) {
+      return read(srun(), {{"SLURM_PROCID", "0"},
+                           {"SLURM_PTY_PORT", "4000"},
+                           {"SLURM_TASK_PID", std::to_string(task)}})
+          .size;
+    };
+    const auto size_in_child_of_task_that_reads = [&](int input) {
+      ::dup2(input, STDIN_FILENO);
+      const pid_t task = ::getpid();
+      if (::fork() == 0) ::_exit(size_under(task));
+      int status = 0;
+      ::wait(&status);
+      return WEXITSTATUS(status);
+    };
+    // A script of an inner srun.
+    EXPECT_EQ(size_in_child_of_task_that_reads(::open("/dev/null", O_RDONLY)), 8);
+    const int terminal = ::posix_openpt(O_RDWR | O_NOCTTY);
+    ASSERT_EQ(::unlockpt(terminal), 0);
+    EXPECT_EQ(size_in_child_of_task_that_reads(::open(::ptsname(terminal), O_RDWR | O_NOCTTY)), 1);
+    EXPECT_EQ(size_under(::getpid()), 8);  // the program is the task itself
+  });
+}
+
+TEST(Launcher, MpichWithAPortNeedsTheSizeAndNeverTrainsAlone) {
+  const Variables mpich{
+      {"PMI_PORT", "head:4000"}, {"PMI_ID", "3"}, {"MPI_LOCALRANKID", "1"}, {"MPI_LOCALNRANKS", "2"}};
+  expect_error<std::invalid_argument>([&] { read(mpich); }, {"PMI_ID=3", "WORLD_SIZE", "-pmi-port"});
+  EXPECT_EQ(place(read(mpich, {{"WORLD_SIZE", "4"}, {"MASTER_ADDR", "head"}})),
+            place("MPICH", 3, 4, 1, "head"));
 }
 
 TEST(Launcher, OpenMpiAndMpichNeedNoAddressOnOneHost) {
@@ -99,15 +137,47 @@ TEST(Launcher, AContradictionQuotesTheVariables) {
   expect_error<std::invalid_argument>([] { read({{"RANK", "1"}}); }, {"WORLD_SIZE is not"});
 }
 
+TEST(Launcher, AdvisesOnSettingsThatHarmALongJob) {
+  const auto advice = [](Variables variables, const Variables& changes = {}) {
+    for (const auto& [name, value] : changes) variables[name] = value;
+    return launch_advice([&](const std::string& name) {
+      return variables.contains(name) ? std::optional(variables[name]) : std::nullopt;
+    });
+  };
+  const Variables torchrun{{"TORCHELASTIC_USE_AGENT_STORE", "True"},
+                           {"TORCHELASTIC_MAX_RESTARTS", "3"},
+                           {"GROUP_WORLD_SIZE", "2"}};
+  EXPECT_NE(advice(torchrun).find("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"), std::string::npos);
+  EXPECT_EQ(advice(torchrun, {{"TORCHELASTIC_USE_AGENT_STORE", "False"}}), "");
+  EXPECT_EQ(advice(torchrun, {{"TORCHELASTIC_MAX_RESTARTS", "0"}}), "");
+  EXPECT_NE(advice(srun()).find("--cpus-per-task"), std::string::npos);
+  EXPECT_EQ(advice(srun(), {{"SLURM_CPUS_PER_TASK", "8"}}), "");
+  EXPECT_EQ(advice({}), "");
+}
+
 TEST(DeviceChoice, TakesIndicesOrUuidsAndServesOneGpuForEachTask) {
   const std::vector<std::string> visible{"GPU-aa11", "GPU-aa22", "GPU-bb33"};
   EXPECT_EQ(choose_device("", visible, 2), 2);
   EXPECT_EQ(choose_device("cuda:2, 0", visible, 1), 0);
   EXPECT_EQ(choose_device("GPU-bb,GPU-aa2", visible, 1), 1);
   EXPECT_EQ(choose_device("", {"GPU-bb33"}, 3), 0);
+  EXPECT_EQ(choose_device(normal_device_list("CUDA:0, gpu-BB"), visible, 1), 2);
+  EXPECT_EQ(normal_device_list("CPU"), "cpu");
   expect_error<std::invalid_argument>([&] { choose_device("GPU-aa", visible, 0); }, {"several"});
   expect_error<std::invalid_argument>([&] { choose_device("1,2,3", visible, 0); },
                                       {"'3'", "2 (GPU-bb33)", "CUDA_VISIBLE_DEVICES"});
+}
+
+TEST(DeviceChoice, NoticesGpusThatAreHiddenFromTheirNeighbours) {
+  const auto on = [](const char* machine, const char* device, const char* uuid, const char* mask) {
+    return Member{.host = machine, .machine = machine, .device = device, .uuid = uuid, .mask = mask};
+  };
+  EXPECT_EQ(isolation_advice({on("a", "cuda:0", "GPU-1", "0,1"), on("a", "cuda:1", "GPU-2", "0,1")}), "");
+  EXPECT_EQ(isolation_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "1")}), "");
+  EXPECT_EQ(isolation_advice({on("a", "cuda:0", "GPU-1", "0"), on("b", "cuda:0", "GPU-2", "0")}), "");
+  EXPECT_NE(isolation_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "0")})
+                .find("--gpus-per-task"),
+            std::string::npos);
 }
 
 }  // namespace

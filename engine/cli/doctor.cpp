@@ -7,7 +7,9 @@
 #include "engine/cli/flags.h"
 #include "engine/shard/communicator.h"
 #include "engine/util/clock.h"
+#include "engine/util/environment.h"
 #include "engine/util/text.h"
+#include "engine/world/launcher.h"
 #include "shardline/errors.h"
 #include "shardline/world.h"
 
@@ -23,8 +25,11 @@ void print_members(const Job& job) {
     rows.push_back({std::to_string(rank), m.host, std::to_string(m.local_rank), m.device,
                     m.uuid.empty() ? "-" : m.uuid, m.sources});
   }
-  std::cout << table_text(rows)
-            << std::endl;  // NOLINT(performance-avoid-endl): shown even if what follows stalls
+  std::cout << table_text(rows);
+  for (const std::string& advice : {job.network.advice, launch_advice(process_variable)}) {
+    if (!advice.empty()) std::cout << advice << "\n";
+  }
+  std::cout << std::endl;  // NOLINT(performance-avoid-endl): shown even if what follows stalls
 }
 
 class Checkup {

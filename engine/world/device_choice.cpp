@@ -1,6 +1,7 @@
 #include "engine/world/device_choice.h"
 
 #include <algorithm>
+#include <map>
 #include <stdexcept>
 
 #include "engine/util/text.h"
@@ -39,6 +40,23 @@ std::string normal_device_list(const std::string& list) {
     if (entry == "cpu:0") entry = "cpu";
   }
   return joined(entries, ",");
+}
+
+std::string isolation_advice(const std::vector<Member>& members) {
+  // One index under one mask can mean two GPUs only if the kernel shows each process different devices.
+  std::map<std::tuple<std::string, std::string, std::string>, int> first_with;
+  for (int rank = 0; rank < std::ssize(members); ++rank) {
+    const Member& member = members[rank];
+    const int other =
+        first_with.try_emplace({member.machine, member.mask, member.device}, rank).first->second;
+    if (members[other].uuid == member.uuid) continue;
+    return text(
+        "Rank {} and rank {} on {} cannot see each other's GPUs, so NCCL may fail or lose NVLink. Under "
+        "SLURM, ask for --gpus-per-node instead of --gpus-per-task, or add --gres-flags=allow-task-sharing "
+        "to srun.",
+        other, rank, member.host);
+  }
+  return "";
 }
 
 int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank) {

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/world/member.h"
+
 namespace shardline {
 
 /// `list` as the other functions expect it, for spellings such as "CPU", "cpu:0", "GPU" and "CUDA:1".
@@ -13,5 +15,8 @@ std::string normal_device_list(const std::string& list);
 /// `list`, or from all of them if `list` is empty. Ranks wrap around, which serves one GPU per task;
 /// the rendezvous then refuses two on one GPU. Throws std::invalid_argument, listing what exists.
 int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank);
+
+/// What to tell the user if ranks of one host cannot see each other's GPUs, or else nothing.
+std::string isolation_advice(const std::vector<Member>& members);
 
 }  // namespace shardline

@@ -134,6 +134,7 @@ void settle_devices(Job& job, const JoinOptions& options, double timeout) {
   job.members = job.team.all_gather(call, job.members[job.team.rank()]);
   const bool share = options.world.share_devices || process_variable("SHARDLINE_SHARE_DEVICES") == "1";
   check_devices(job, !job.team.any(call, !share));
+  job.network.advice = isolation_advice(job.members);
   // Each engine has a communicator, and torch.distributed has more. With this, NCCL starts their kernels
   // in the order of the calls. Without it, two that run at once can deadlock.
   if (job.device.is_cuda()) ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);

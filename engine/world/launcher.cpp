@@ -291,4 +291,23 @@ Launch read_launch(const Environment& environment) {
   return launch;
 }
 
+std::string launch_advice(const Environment& environment) {
+  std::vector<std::string> lines;
+  // An agent that shares its store publishes the address in its first round only.
+  if (environment("TORCHELASTIC_USE_AGENT_STORE") == "True" &&
+      environment("TORCHELASTIC_MAX_RESTARTS").value_or("0") != "0" &&
+      environment("GROUP_WORLD_SIZE").value_or("1") != "1") {
+    lines.emplace_back(
+        "With --rdzv-backend=c10d, torchrun cannot restart once a node has been replaced, unless "
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 is set on all nodes.");
+  }
+  if (read_launch(environment).launcher == "SLURM" &&
+      environment("SLURM_CPUS_PER_TASK").value_or("1") == "1" && !environment("SLURM_CPUS_PER_GPU")) {
+    lines.emplace_back(
+        "SLURM may bind each rank to one core, which its loader, its backward and NCCL then share. Ask for "
+        "several --cpus-per-task.");
+  }
+  return joined(lines, "\n");
+}
+
 }  // namespace shardline

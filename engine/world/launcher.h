@@ -25,6 +25,9 @@ struct Launch {
 /// contradict each other or leave the address unknown.
 Launch read_launch(const Environment& environment);
 
+/// Lines on settings of the launcher that would harm a long job, or nothing.
+std::string launch_advice(const Environment& environment);
+
 /// "n01" for "n[01-03,07],m4".
 std::string first_host(const std::string& node_list);
 
