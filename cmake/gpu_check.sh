@@ -11,7 +11,8 @@ fi
 nvidia-smi --list-gpus
 build=build-gpu
 jobs=$(nproc)
-cmake -S . -B $build -DSHARDLINE_CUDA=ON -DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DCMAKE_CUDA_ARCHITECTURES=native \
+cmake -S . -B $build -DSHARDLINE_CUDA=ON -DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=ON \
+  -DCMAKE_CUDA_ARCHITECTURES=native \
   -DCMAKE_PREFIX_PATH="$PWD/.deps/usr" -DPython_EXECUTABLE="$(command -v "${PYTHON:-python3}")" "$@" | grep shardline:
 cmake --build $build --parallel "$jobs" >$build/log || { tail -n 60 $build/log; exit 1; }
 
@@ -37,6 +38,9 @@ check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:
 check "the same between NCCL ranks, over sockets where they share a card" tests \
   '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*SixteenBitsStay*native*:Faults*native_rank2' nccl
 check "collectives on every card" $build/bin/shardline doctor --devices cuda --ranks "$cards"
+PYTHONPATH=$build/python check "torch.distributed's device, and graph capture beside an engine" \
+  "${PYTHON:-python3}" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node="$cards" \
+  tests/python/gpu_check.py
 for precision in fp32 bf16 fp16; do
   check "GPT in $precision over NCCL" gpt --ranks "$cards" --precision $precision --overlap full
 done

@@ -126,7 +126,11 @@ StepResult Core::step(const StepOptions& options) {
     for (int p = 0; p < table_.count(); ++p) stepping[p] = stepping[p] || own[p];
   }
   decide(options, agreed, stepping);
-  if (!gradients_.counts().threw) update(options);
+  if (!gradients_.counts().threw) {
+    half_stepped_ = true;
+    update(options);
+    half_stepped_ = false;
+  }
 
   follow_up_unmanaged();
   const std::optional<std::string> error = agreed.near_skip_limit ? divergence_error() : std::nullopt;

@@ -52,6 +52,8 @@ class Core {
   /// `call` is the user's, as a literal, and `advice` is for when only some ranks make it.
   void at_rest(const char* call, const std::function<void(TrainingState&)>& work,
                const std::string& advice = {});
+  /// Collective, within at_rest(). Throws on all ranks if an exception ended the last update half way on any.
+  void require_whole_step();
   /// Within at_rest(), before `work` writes master weights and state.
   void begin_load();
   /// Collective, after it has: shows the model and the optimizers the new values, and clears the gradients.
@@ -154,6 +156,7 @@ class Core {
   std::int64_t steps_ = 0;           ///< That this object has decided on.
   std::int64_t earlier_steps_ = 0;   ///< Added to those, gives the run's, across checkpoints.
   std::size_t optimizer_steps_ = 0;  ///< Calls of an optimizer's own step().
+  bool half_stepped_ = false;        ///< The last update has begun and not ended.
   bool warned_of_unmanaged_ = false;
   std::string profile_key_;
   std::shared_ptr<BackgroundSave> background_save_;

@@ -1,6 +1,8 @@
 // Hands the engine's state out between steps: to checkpoints, and to the user.
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/core.h"
+#include "engine/util/text.h"
+#include "shardline/errors.h"
 
 namespace shardline {
 
@@ -31,6 +33,17 @@ void Core::at_rest(const char* call, const std::function<void(TrainingState&)>& 
   work(state);
 }
 
+void Core::require_whole_step() {
+  team_.together(comm_.call(), [&] {
+    if (!half_stepped_) return;
+    throw CheckpointError(text(
+        "CheckpointError on rank {}: an exception or an interrupt ended step() in the middle of its update, "
+        "so nothing was saved.\nResume from the last checkpoint. To save when a signal arrives, call "
+        "engine.save_if_preempted(folder) after each step.",
+        team_.rank()));
+  });
+}
+
 void Core::begin_load() {
   grad_attributes_.take_edits();
   grad_attributes_.clear();
@@ -43,6 +56,7 @@ void Core::end_load(const TrainingState& state) {
   table_.mark_changed(std::vector<bool>(table_.count(), true));
   edit_check_.watch();
   for (ShardedOptimizer& optimizer : optimizers_) optimizer.attributes().show(true);
+  half_stepped_ = false;
   earlier_steps_ = state.progress.steps - steps_;
   control_.set_weight_unit(state.progress.weight_unit);
 }

@@ -55,6 +55,9 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--export", type=Path, help="a folder that from_pretrained can load")
+    parser.add_argument(
+        "--checkpoint", type=Path, help="a folder to save in when preempted, and to resume from"
+    )
     options = parser.parse_args()
     text = read_text(options.text)
 
@@ -78,9 +81,12 @@ def main() -> None:
 
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)
     engine = shardline.ShardedEngine(model, optimizer, precision=options.precision, max_grad_norm=1.0)
+    done = 0
+    if options.checkpoint and world.any((options.checkpoint / "manifest.json").exists()):
+        done = engine.load(options.checkpoint)["step"]
     data = batches(ids.unfold(0, options.context, options.context), options.batch // world.size)
-    bar = tqdm(range(1, options.steps + 1), disable=True if world.rank else None)
-    for step, batch in zip(bar, data, strict=False):
+    bar = tqdm(range(done + 1, options.steps + 1), disable=True if world.rank else None)
+    for step, batch in zip(bar, itertools.islice(data, done, None), strict=False):
         loss = engine(input_ids=batch, labels=batch).loss
         engine.backward(loss)
         engine.step()
@@ -90,6 +96,10 @@ def main() -> None:
         bar.set_postfix(loss=f"{mean.item():.4f}")
         if world.rank == 0 and bar.disable:  # not on a terminal
             print(f"step {step} loss {mean.item():.5f}", flush=True)
+        if options.checkpoint and engine.save_if_preempted(options.checkpoint, {"step": step}):
+            if world.rank == 0:
+                print(f"stopped and saved at step {step}; the same command goes on from there")
+            return
 
     if options.export:
         engine.export(options.export / "model.safetensors")

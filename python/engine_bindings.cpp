@@ -8,8 +8,12 @@
 namespace shardline::python {
 namespace {
 
+/// A forked child, such as a loader's worker, has none of the engine's threads, and must not wait for them.
+bool inherited(const Core& core) { return core.job().team.watchdog().inherited(); }
+
 struct DrainAndDelete {
   void operator()(Core* core) const {
+    if (inherited(*core)) return;
     {
       const py::gil_scoped_release released;
       core->drain();
@@ -146,7 +150,12 @@ void bind_engine(py::module_& m) {
       .def("finish_profile", &Core::finish_profile, WithoutGil())
       .def("abandon_profile", &Core::abandon_profile)
       .def("wait_for_parameters", &Core::wait_for_parameters, WithoutGil())
-      .def("drain", &Core::drain, WithoutGil())
+      .def(
+          "drain",
+          [](Core& core) {
+            if (!inherited(core)) core.drain();
+          },
+          WithoutGil())
       .def("ignore", &Core::ignore)
       .def_property("last", &Core::last, &Core::set_last)
       .def_property(

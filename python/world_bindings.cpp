@@ -1,6 +1,8 @@
+#include "engine/host/link.h"
 #include "engine/util/environment.h"
 #include "engine/util/text.h"
 #include "engine/world/join.h"
+#include "engine/world/preemption.h"
 #include "python/bindings.h"
 
 namespace shardline::python {
@@ -42,6 +44,8 @@ World join_from_python(const WorldOptions& world, const std::optional<std::tuple
   return join(options);
 }
 
+Watchdog& watchdog(const World& world) { return world.job()->team.watchdog(); }
+
 }  // namespace
 
 void bind_world(py::module_& m) {
@@ -53,8 +57,26 @@ void bind_world(py::module_& m) {
       .def_property_readonly("store", [](const World& world) { return world.job()->network.store; })
       .def_property_readonly("shares_devices",
                              [](const World& world) { return world.job()->network.shares_devices; })
-      .def_property_readonly("failed",
-                             [](const World& world) { return world.job()->team.watchdog().failed(); })
+      .def_property_readonly("failed", [](const World& world) { return watchdog(world).failed(); })
+      .def_property_readonly("overdue", [](const World& world) { return watchdog(world).overdue(); })
+      .def_property_readonly("interface",
+                             [](const World& world) { return interface_of(world.job()->network.address); })
+      .def("preempted", [](const World& world) { return preempted(*world.job()); })
+      .def(
+          "launching_init",
+          [](const World& world) { watchdog(world).launching("init()", watchdog(world).timeout()); },
+          WithoutGil())
+      .def(
+          "poll", [](const World& world) { watchdog(world).poll(); }, WithoutGil())
+      .def(
+          "blame", [](const World& world, const std::string& symptom) { watchdog(world).blame(symptom); },
+          WithoutGil())
+      .def(
+          "note_location",
+          [](const World& world, const std::string& line) { watchdog(world).note_location(line); },
+          WithoutGil())
+      .def(
+          "note_exiting", [](const World& world) { watchdog(world).note_exiting(); }, WithoutGil())
       .def("barrier", &World::barrier, WithoutGil())
       .def("any", &World::any, WithoutGil())
       .def(
@@ -64,6 +86,7 @@ void bind_world(py::module_& m) {
           },
           WithoutGil())
       .def("fail", &World::fail, WithoutGil());
+  m.def("ignore_preemption", &ignore_preemption);
   m.def("join", [](const std::string& devices, bool share, double timeout,
                    const std::optional<std::tuple<Store, int, int>>& group) {
     return join_from_python({devices, share, timeout}, group);

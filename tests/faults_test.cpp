@@ -2,6 +2,7 @@
 #include <csignal>
 
 #include "engine/host/referee.h"
+#include "engine/world/job.h"
 #include "tests/support/loop.h"
 
 namespace {
@@ -89,6 +90,17 @@ TEST_P(Faults, ARankThatSavesAlone) {
   const Scratch scratch;
   expect_survivors_to_say([&](NetEngine& engine, Net&) { engine.save(scratch / "saved"); },
                           {"called save()"});
+}
+
+TEST(WorldCalls, WaitForTheirOwnTimeoutOrThatOfTheWorld) {
+  for (const bool own : {true, false}) {
+    in_processes(2, [&](int rank) {
+      const World world = join_on(On::gloo, {.timeout = own ? 60.0 : 3.0});
+      while (rank == 1 && !world.job()->team.watchdog().failed()) ::usleep(10'000);
+      expect_error<RankError>([&] { own ? world.barrier(0.5) : static_cast<void>(world.any(false)); },
+                              {"rank 1 stalled", own ? "barrier()" : "any()", own ? "of 0.5 s" : "of 3 s"});
+    });
+  }
 }
 
 TEST(Disagreement, InModelsOrOptionsIsFoundBeforeTheFirstCollective) {

@@ -11,6 +11,7 @@ std::shared_ptr<BackgroundSave> save(Core& core, const std::filesystem::path& fo
                                      const SaveRequest& request) {
   std::shared_ptr<BackgroundSave> saving;
   core.at_rest("save()", [&](TrainingState& state) {
+    core.require_whole_step();
     save_checkpoint(state, folder, request);
     saving = state.background_save;
   });

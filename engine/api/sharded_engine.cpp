@@ -2,6 +2,7 @@
 #include "engine/core.h"
 #include "engine/model/libtorch_sources.h"
 #include "engine/util/failure.h"
+#include "engine/world/preemption.h"
 #include "shardline/engine.h"
 
 namespace shardline {
@@ -92,7 +93,11 @@ Engine::Engine(std::shared_ptr<torch::nn::Module> model, const std::vector<Optim
 
 Engine::Engine(Engine&& other) noexcept = default;
 Engine& Engine::operator=(Engine&& other) noexcept = default;
-Engine::~Engine() = default;
+
+Engine::~Engine() {
+  // A forked child has none of the engine's threads, so it must not wait for them to end.
+  if (core_ && core_->job().team.watchdog().inherited()) std::ignore = core_.release();
+}
 
 void Engine::guarded(const std::function<void()>& forward) {
   noting_errors(*core_, [&] {
@@ -129,6 +134,13 @@ std::map<std::string, at::Tensor> Engine::master_weights() {
   std::map<std::string, at::Tensor> weights;
   for (const NamedTensor& entry : core_->master_weights()) weights[entry.name] = entry.tensor;
   return weights;
+}
+
+bool Engine::save_if_preempted(const std::filesystem::path& folder, const std::string& extra,
+                               const SaveOptions& options) {
+  if (!preempted(core_->job())) return false;
+  save(folder, extra, options).wait();
+  return true;
 }
 
 void Engine::set_max_grad_norm(std::optional<double> norm) { core_->set_max_grad_norm(norm); }

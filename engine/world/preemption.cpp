@@ -1,5 +1,7 @@
 #include "engine/world/preemption.h"
 
+#include <unistd.h>
+
 #include <csignal>
 
 namespace shardline {
@@ -45,6 +47,15 @@ bool preempted(Job& job) {
     install(SIGUSR1, before_usr1);
   }
   return job.stop_agreed;
+}
+
+void ignore_preemption() {
+  struct sigaction action{};
+  action.sa_sigaction = [](int signal, siginfo_t* info, void* /*context*/) {
+    if (signal == SIGTERM && info->si_pid == ::getppid()) ::_exit(0);
+  };
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int signal : {SIGTERM, SIGUSR1}) ::sigaction(signal, &action, nullptr);
 }
 
 }  // namespace shardline

@@ -9,7 +9,7 @@ namespace {
 /// Prepares for one of the world's own collectives.
 Call enter(const Job& job, const char* name, std::optional<double> timeout) {
   if (timeout) validate_timeout(*timeout);
-  job.team.watchdog().check_caller(name);
+  if (job.team.size() > 1) job.team.watchdog().check_caller(name);
   job.before_collective();
   return {name, timeout.value_or(job.team.watchdog().timeout())};
 }

@@ -5,7 +5,6 @@
 #include <torch/optim/adamw.h>
 
 #include <cinttypes>
-#include <csignal>
 #include <cstdio>
 #include <numbers>
 
@@ -19,8 +18,6 @@ using Engine = shardline::ShardedEngine<Gpt>;
 
 constexpr std::int64_t kProfiledSteps = 10;
 constexpr std::int64_t kHeldOutWindows = 256;
-
-volatile std::sig_atomic_t terminated = 0;
 
 /// A linear warm-up, then a cosine down to a tenth.
 double learning_rate(const Settings& s, std::int64_t step) {
@@ -83,16 +80,14 @@ int train(const Settings& s, const Corpus& corpus) {
 
   std::int64_t step = 0;
   std::uint64_t consumed = 0;
-  if (!s.checkpoint.empty()) {
-    std::signal(SIGTERM, [](int) { terminated = 1; });
-    if (world.any(std::filesystem::exists(std::filesystem::path(s.checkpoint) / "manifest.json"))) {
-      const std::string position = engine.load(s.checkpoint);
-      constexpr const char* kPosition = R"({"step": %)" SCNd64 R"(, "consumed": %)" SCNu64;
-      if (std::sscanf(position.c_str(), kPosition, &step, &consumed) != 2) {
-        throw std::invalid_argument(fmt::format("--checkpoint {} was not saved by train_gpt", s.checkpoint));
-      }
-      if (speaks) std::cout << fmt::format("resumed at step {}\n", step);
+  if (!s.checkpoint.empty() &&
+      world.any(std::filesystem::exists(std::filesystem::path(s.checkpoint) / "manifest.json"))) {
+    const std::string position = engine.load(s.checkpoint);
+    constexpr const char* kPosition = R"({"step": %)" SCNd64 R"(, "consumed": %)" SCNu64;
+    if (std::sscanf(position.c_str(), kPosition, &step, &consumed) != 2) {
+      throw std::invalid_argument(fmt::format("--checkpoint {} was not saved by train_gpt", s.checkpoint));
     }
+    if (speaks) std::cout << fmt::format("resumed at step {}\n", step);
   }
   if (speaks)
     std::cout << fmt::format("training on {} rank(s), rank 0 on {}\n", world.size(), world.device().str());
@@ -116,10 +111,9 @@ int train(const Settings& s, const Corpus& corpus) {
       consumed += batch->size(0) * world.size();
       if (speaks) progress.update(step, loss);
       if (s.checkpoint.empty()) continue;
-      stopping = world.any(terminated != 0);  // the signal reaches the ranks at different steps
-      if (stopping || step % s.save_every == 0 || step == s.steps) {
-        engine.save(s.checkpoint, fmt::format(R"({{"step": {}, "consumed": {}}})", step, consumed));
-      }
+      const std::string position = fmt::format(R"({{"step": {}, "consumed": {}}})", step, consumed);
+      stopping = engine.save_if_preempted(s.checkpoint, position);
+      if (!stopping && (step % s.save_every == 0 || step == s.steps)) engine.save(s.checkpoint, position);
     }
   };
   train_until(s.profile.empty() ? s.steps : s.steps - kProfiledSteps);

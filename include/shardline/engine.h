@@ -74,6 +74,12 @@ class Engine {
   /// Collective. Writes the model as one ordinary .safetensors file, or as a folder of them.
   void export_weights(const std::filesystem::path& file, const ExportOptions& options = {});
 
+  /// Call it after each step, and stop if it returns true. If any rank had received SIGTERM or SIGUSR1
+  /// before that step, all ranks save() and wait for it. From the first call on, those signals do not end
+  /// the process.
+  bool save_if_preempted(const std::filesystem::path& folder, const std::string& extra = "null",
+                         const SaveOptions& options = {});
+
   [[nodiscard]] Memory memory() const;
 
   /// Records the steps that `steps` takes.

@@ -14,7 +14,7 @@ from ._core import CheckpointError, Error, Memory, PlacementError, RankError, St
 from ._engine import ShardedEngine, estimate
 from ._linear import Linear, switch_linear
 from ._profile import Profile
-from ._world import World, init
+from ._world import World, ignore_preemption, init
 
 __all__ = [
     "CheckpointError",
@@ -32,6 +32,7 @@ __all__ = [
     "World",
     "__version__",
     "estimate",
+    "ignore_preemption",
     "init",
     "load_weights",
     "switch_linear",

@@ -12,6 +12,7 @@ from . import _core, _extra
 from ._conventions import config_files, renamer
 from ._model import ModelAdapter, overrides
 from ._options import byte_count
+from ._world import World
 
 Path = str | PathLike[str]
 
@@ -41,6 +42,7 @@ class CheckpointCalls:
 
     _core: _core.Engine
     module: nn.Module
+    world: World
 
     @overload
     def save(
@@ -66,6 +68,16 @@ class CheckpointCalls:
         request = _core.SaveRequest(_user_state(self.module, extra), bool(frozen), bool(wait))
         saving = _core.save(self._core, folder, request)
         return None if saving is None else PendingSave(saving)
+
+    def save_if_preempted(self, folder: Path, extra: object = None, frozen: bool = True) -> bool:
+        """Call it after each step, and stop if it returns True.
+
+        If any rank had received SIGTERM or SIGUSR1 before that step, all ranks `save`. From the first
+        call on, those signals do not end the process.
+        """
+        if preempted := self.world._core.preempted():
+            self.save(folder, extra, frozen)
+        return preempted
 
     def load(self, folder: Path) -> Any:
         """Collective. Returns what was saved as `extra`."""

@@ -1,18 +1,15 @@
 """The process's place in the job."""
 
-import atexit
-import functools
 import os
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from types import TracebackType
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from . import _core
+from . import _core, _reporting, _torch_group
+from ._reporting import describe as describe
 
 T = TypeVar("T")
 
@@ -39,26 +36,31 @@ class World:
     def device(self) -> torch.device:
         return self._core.device
 
-    def barrier(self) -> None:
-        """Returns once every rank has called it."""
-        self._core.barrier(None)
+    def barrier(self, timeout: float | timedelta | None = None) -> None:
+        """Returns once every rank has called it.
 
-    def any(self, flag: bool) -> bool:
+        The default timeout is that of the engine that ran last, or of `init()` before there is one.
+        """
+        self._core.barrier(None if timeout is None else seconds(timeout))
+
+    def any(self, flag: bool, timeout: float | timedelta | None = None) -> bool:
         """Collective. Whether `flag` is set on any rank, so that all can stop at the same step."""
-        return self._core.any(bool(flag), None)
+        return self._core.any(bool(flag), None if timeout is None else seconds(timeout))
 
-    def run_once(self, work: Callable[[], T], per_node: bool = False, timeout: float = 3600) -> T | None:
+    def run_once(
+        self, work: Callable[[], T], per_node: bool = False, timeout: float | timedelta = 3600
+    ) -> T | None:
         """Runs `work` on the first rank of the job, or of each node, while the others wait.
 
         Returns its result there, and None elsewhere. If it raises, the others raise RankError.
         """
         results: list[T] = []
-        self._core.run_once(lambda: results.append(work()), per_node, timeout)
+        self._core.run_once(lambda: results.append(work()), bool(per_node), seconds(timeout))
         return results[0] if results else None
 
     def fail(self, cause: str) -> None:
         """Stops every rank, for an error that the program catches and cannot go on from."""
-        self._core.fail(cause.encode(errors="backslashreplace").decode())
+        self._core.fail(_reporting.printable(str(cause)))
 
     def __repr__(self) -> str:
         return (
@@ -69,7 +71,7 @@ class World:
 def init(
     devices: str | torch.device | Sequence[int | str] | None = None,
     share_devices: bool = False,
-    timeout: float | None = None,
+    timeout: float | timedelta | None = None,
 ) -> World:
     """Joins the other ranks under any launcher, and makes this rank's device current.
 
@@ -86,7 +88,7 @@ def init(
     group = None
     if dist.is_initialized():
         group = (dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
-    core = _core.join(listed, share_devices, timeout or 0, group)
+    core = _core.join(listed, bool(share_devices), seconds(timeout or 0), group)
     if core.device.type == "cuda":
         torch.cuda.set_device(core.device)
     return _first_world(core)
@@ -98,39 +100,19 @@ _worlds: dict[int, World] = {}
 def _first_world(core: _core.World) -> World:
     if (world := _worlds.get(os.getpid())) is None:
         world = _worlds[os.getpid()] = World(core)
-        sys.excepthook = functools.partial(_report_exception, world, os.getpid(), sys.excepthook)
+        _reporting.install(core)
         if not dist.is_initialized():
-            _start_torch_distributed(core)
+            _torch_group.start(core)
     return world
 
 
-def _start_torch_distributed(core: _core.World) -> None:
-    nccl = core.device.type == "cuda" and not core.shares_devices
-    store = dist.PrefixStore("torch", core.store)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if nccl else "gloo", store=store, rank=core.rank, world_size=core.size
-    )
-
-    @atexit.register
-    def stop() -> None:
-        if dist.is_initialized() and not core.failed:
-            dist.destroy_process_group()
+def ignore_preemption(worker_id: int = 0) -> None:
+    """A DataLoader's `worker_init_fn`. Launchers signal the workers too, and they must outlive the save."""
+    _core.ignore_preemption()
 
 
-def _report_exception(
-    world: World,
-    pid: int,
-    previous: Callable[..., object],
-    kind: type[BaseException],
-    error: BaseException,
-    trace: TracebackType | None,
-) -> None:
-    # At a prompt, or in a forked worker, an exception does not end the rank.
-    if pid == os.getpid() and not hasattr(sys, "ps1"):
-        world.fail(describe(error))
-    previous(kind, error, trace)
-
-
-def describe(error: BaseException) -> str:
-    """The exception as a traceback's last lines show it."""
-    return "".join(traceback.format_exception_only(error)).strip().encode(errors="backslashreplace").decode()
+def seconds(timeout: float | timedelta) -> float:
+    try:
+        return timeout.total_seconds() if isinstance(timeout, timedelta) else float(timeout)
+    except (TypeError, ValueError):
+        raise ValueError(f"timeout must be a number of seconds or a timedelta, not {timeout!r}") from None

@@ -86,7 +86,7 @@ def test_gpt_trains_across_two_hosts(two_hosts, two_rank_loss):
 
 
 def test_a_host_that_loses_its_network_is_named(two_hosts):
-    with started([*host, *GPT, "--steps=4000"] for host in two_hosts) as ranks:
+    with started([*host, "SHARDLINE_NETWORK_TIMEOUT=4", *GPT, "--steps=4000"] for host in two_hosts) as ranks:
         next(line for line in ranks[0].stdout if line.startswith("step"))
         run(*two_hosts[1], "ip", "link", "set", "wire", "down")
         for rank, process in enumerate(ranks):
