@@ -40,6 +40,12 @@ LoadedWeights load_into(const py::object& model, const fs::path& source, const W
   return read_weights(registry, source, request);
 }
 
+void write_weights(const std::map<std::string, at::Tensor>& weights, const fs::path& file) {
+  Registry registry;
+  for (const auto& [name, tensor] : weights) registry.parameters.push_back({name, tensor, true});
+  as_checkpoint_error("", [&] { write_state_dict(state_dict_of(registry, {}), file); });
+}
+
 void bind_values(py::module_& m) {
   py::class_<Payload>(m, "Payload")
       .def(py::init<std::string, std::map<std::string, at::Tensor>>())
@@ -83,11 +89,7 @@ void bind_checkpoints(py::module_& m) {
         return extra;
       },
       WithoutGil());
-  m.def("target_path", [](const fs::path& typed) {
-    fs::path path;
-    as_checkpoint_error("", [&] { path = target_path(typed); });
-    return path;
-  });
+  m.def("write_weights", &write_weights, WithoutGil());
 }
 
 }  // namespace shardline::python

@@ -122,6 +122,21 @@ fs::path hub_snapshot_or(const fs::path& folder) {
                                                                              : folder;
 }
 
+/// A Lightning checkpoint is a pickle, so the strategy leaves what we read in a folder beside it. That
+/// folder has the file's last bytes, a zip's checksums, so that it never stands for another save.
+fs::path lightning_shards_or(const fs::path& file) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(file, ignored)) return file;
+  fs::path shards = fs::canonical(file) += ".shards";
+  if (!exists_now(shards / "ckpt-tail")) return file;
+  const auto tail_of = [](const fs::path& path) {
+    const File opened = File::open(path);
+    const std::int64_t count = std::min<std::int64_t>(opened.size(), 1024);
+    return opened.read(opened.size() - count, count);
+  };
+  return tail_of(file) == tail_of(shards / "ckpt-tail") ? shards : file;
+}
+
 /// The index or the single file that stands for the model in a folder.
 fs::path model_file_in(const fs::path& folder) {
   for (const std::string_view usual : {kModelFileName, kModelIndexName}) {
@@ -176,13 +191,18 @@ std::map<std::string, std::string> read_index(const fs::path& index) {
 }
 
 std::optional<fs::path> checkpoint_at(const fs::path& source) {
-  fs::path folder = source.filename() == kManifestName ? folder_of(source) : hub_snapshot_or(source);
+  fs::path folder =
+      source.filename() == kManifestName ? folder_of(source) : hub_snapshot_or(lightning_shards_or(source));
   if (is_folder(folder) && has_our_manifest(folder)) return folder;
   return std::nullopt;
 }
 
 StateDict read_state_dict(const fs::path& source, const ModelReadOptions& options) {
   return despite_replacement([&] {
+    // The file's weights, where they are not the engine's, as under weight averaging.
+    if (const fs::path shards = lightning_shards_or(source);
+        shards != source && exists_now(shards / kModelFileName))
+      return read_parts(shards / kModelFileName, {std::string(kModelFileName)});
     if (const auto checkpoint = checkpoint_at(source)) return checkpoint_weights(*checkpoint, options);
     const fs::path file = is_folder(source) ? model_file_in(hub_snapshot_or(source)) : source;
     const std::string name = file.filename();

@@ -1,5 +1,7 @@
 """ZeRO-style sharded training for any PyTorch model."""
 
+import importlib as _importlib
+
 import torch as _torch
 
 from ._build import VERSION as __version__
@@ -14,6 +16,7 @@ from ._core import CheckpointError, Error, Memory, PlacementError, RankError, St
 from ._engine import ShardedEngine, estimate
 from ._linear import Linear, switch_linear
 from ._profile import Profile
+from ._registry import register as _register_strategies
 from ._world import World, ignore_preemption, init
 
 __all__ = [
@@ -41,3 +44,12 @@ __all__ = [
 for _name in __all__:
     if isinstance(_public := globals()[_name], type):
         _public.__module__ = __name__
+
+_register_strategies()
+
+
+def __getattr__(name: str) -> object:
+    """The integrations import their frameworks, so each is loaded when it is first named."""
+    if name in ("accelerate", "fabric", "lightning", "pytorch_lightning", "transformers"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

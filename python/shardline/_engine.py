@@ -58,7 +58,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             )
         self.world = init()
         self.module = model
-        self.optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
+        self.optimizers: list[Optimizer] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not self.optimizers:
             raise ValueError("The list of optimizers is empty. Pass at least one.")
         self.optimizer = self.optimizers[0]

@@ -1,5 +1,6 @@
 """Runs tests in real processes, and compares training with one process of plain PyTorch."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -7,9 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -150,3 +153,12 @@ def assert_matches_one_process(
         assert engine.step().applied
         plain_step(reference, reference_optimizer, step, loss)
     assert_same_weights(model, reference)
+
+
+@contextlib.contextmanager
+def ending_in(kind, pattern):
+    """For a fault that ends the job, after which the ranks cannot meet again."""
+    with pytest.raises(kind, match=pattern):
+        yield
+    time.sleep(0.5)  # rank 0 holds the hub, which the other ranks have yet to hear
+    os._exit(0)

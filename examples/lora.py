@@ -1,0 +1,63 @@
+"""Fine-tunes a pretrained language model on a text file, with LoRA, through Transformers' Trainer.
+
+torchrun --nproc-per-node 2 examples/lora.py notes.txt --output adapter
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+from finetune import positive, read_text
+from shardline.transformers import sharded
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument(
+        "--output", default="adapter", help="a folder that PeftModel.from_pretrained can load"
+    )
+    parser.add_argument("--steps", type=positive, default=100)
+    parser.add_argument("--batch", type=positive, default=4, help="windows in a step, on each rank")
+    parser.add_argument("--context", type=positive, default=128)
+    parser.add_argument("--lora-rank", type=positive, default=8)
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--bf16", action="store_true", help="compute under autocast")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
+    options = parser.parse_args()
+    text = read_text(options.text)
+
+    arguments = TrainingArguments(
+        options.output,
+        use_cpu=not torch.cuda.is_available(),
+        max_steps=options.steps,
+        per_device_train_batch_size=options.batch,
+        learning_rate=options.lr,
+        bf16=options.bf16,
+        logging_steps=0.1,
+        save_steps=50,
+        save_total_limit=2,
+    )
+    with arguments.main_process_first():  # one rank of each node downloads
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        base = AutoModelForCausalLM.from_pretrained(options.model)
+    ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    if len(ids) < options.context:
+        raise SystemExit(f"{options.text} has {len(ids)} tokens, and one window needs {options.context}.")
+    windows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, options.context, options.context)]
+    torch.manual_seed(arguments.seed)
+    model = get_peft_model(base, LoraConfig(r=options.lora_rank, task_type="CAUSAL_LM"))
+
+    # The one line that differs from a program for DDP.
+    trainer = sharded(Trainer, stage=2)(model, arguments, train_dataset=windows, processing_class=tokenizer)
+    trainer.train(resume_from_checkpoint=options.resume or None)
+    trainer.save_model()
+
+
+if __name__ == "__main__":
+    main()

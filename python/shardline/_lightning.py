@@ -1,0 +1,166 @@
+"""The strategy, for `lightning.pytorch` and `pytorch_lightning` alike. Each adds its own DDPStrategy."""
+
+import contextlib
+import importlib
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _lightning_files as files
+from ._checkpoints import load_weights
+from ._engine import ShardedEngine, _Guarded, _report
+from ._frameworks import require_methods, with_ddp_options
+from ._lightning_ranks import Ranks
+from ._lightning_signals import DeferredSignals
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy as _Base
+else:
+    _Base = object
+
+_BELONG_ELSEWHERE = {
+    "precision": "precision to the Trainer",
+    "max_grad_norm": "gradient_clip_val to the Trainer",
+}
+
+
+def require_internals(package: str, namespace: str) -> None:
+    connector = importlib.import_module(f"{namespace}.trainer.connectors.signal_connector")._SignalConnector
+    require_methods(package, "2.6.6", connector, "_slurm_sigusr_handler_fn", "_sigterm_notifier_fn")
+    loop = importlib.import_module(f"{namespace}.loops")._TrainingEpochLoop
+    require_methods(package, "2.6.6", loop, "advance")
+
+
+class Sharding(Ranks, _Base):
+    strategy_name = "shardline"
+
+    def __init__(self, stage: int = 2, *, gather_optimizer_state: bool = False, **options: Any) -> None:
+        self._take_options(options := {"stage": stage, **options}, _BELONG_ELSEWHERE)
+        if options.get("ddp_comm_hook") or options.get("ddp_comm_state"):
+            raise ValueError("shardline reduces the gradients itself. Remove DDP's communication hook.")
+        super().__init__(**options)
+        self._gathers_state = gather_optimizer_state
+        self._signals = contextlib.ExitStack()
+        #: That of the latest fit, from `on_fit_start` on.
+        self.engine: ShardedEngine | None = None
+
+    # Setting up.
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+        self._join(super().setup_distributed)
+
+    def setup(self, trainer: "Trainer") -> None:
+        super().setup(trainer)
+        self._signals.close()
+        if trainer.state.fn == "fit":
+            self._signals.enter_context(DeferredSignals(trainer, self._options["timeout"]).installed())
+
+    def configure_ddp(self) -> None:
+        """The engine takes DDP's place, once the optimizers exist."""
+
+    def setup_optimizers(self, trainer: "Trainer") -> None:
+        super().setup_optimizers(trainer)
+        self.engine = None  # an earlier fit's state goes before the new one is allocated
+        module = trainer.lightning_module
+        if not any(group["params"] for optimizer in self.optimizers for group in optimizer.param_groups):
+            warnings.warn("There is no optimizer to shard, so this fit runs under DDP.", stacklevel=2)
+            return super().configure_ddp()
+        options = with_ddp_options(self._options, self._ddp_kwargs, module)
+        # Lightning has converted the module, and 16-bit weights get masters. Under "16-mixed" it also scales
+        # the loss, and under "16-true" nobody would.
+        precision = "fp16" if self.precision_plugin.precision == "16-true" else "fp32"
+        self.engine = ShardedEngine(module, self.optimizers, precision=precision, **options)
+
+    # Training.
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.engine is None else _Guarded(self.engine._core):
+            return super().training_step(*args, **kwargs)
+
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        engine, plugin, module = self.engine, self.precision_plugin, self.lightning_module
+        if engine is None or module is None or closure_loss.numel() != 1:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        loss = plugin.pre_backward(closure_loss, module)
+
+        def differentiate(scale: Tensor | None) -> None:
+            plugin.backward(loss if scale is None else loss * scale, module, optimizer, *args, **kwargs)
+
+        engine._core.backward(loss, engine.require_backward_grad_sync, None, differentiate)
+        return plugin.post_backward(loss, module)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with super().block_backward_sync() if self.engine is None else self.engine.no_sync():
+            yield
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self.engine is not None and isinstance(exception, Exception):
+            _report(self.engine._core, exception)
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        self._signals.close()
+        if self.engine is None:
+            return super().teardown()
+        # The module stays on its device, so that a checkpoint can still be saved after the fit.
+        self.engine._core.drain()
+        if self._layer_sync and self.model is not None:
+            self.model = self._layer_sync.revert(self.model)
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            if part is not None:
+                part.teardown()
+
+    # Checkpoints.
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self.engine is None or self._gathers_state:
+            return super().optimizer_state(optimizer)
+        return files.without_state(optimizer)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        # The name may hold a metric that differs between the ranks.
+        local = files.local_path(self.broadcast(str(filepath)))
+        is_plain_file = local is not None and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
+        if self._world is None or local is None or self._gathers_state or not is_plain_file:
+            for optimizer, saved in zip(
+                self.optimizers, checkpoint.get("optimizer_states", ()), strict=False
+            ):
+                if files.is_left_out(saved):
+                    saved["state"] = optimizer.state_dict()["state"]
+            return super().save_checkpoint(checkpoint, filepath, storage_options)
+
+        def write(content: dict[str, Any], file: Path) -> None:
+            self.checkpoint_io.save_checkpoint(content, file, storage_options=storage_options)
+
+        files.save(self._world, self.engine, checkpoint, local, write)
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        super().remove_checkpoint(filepath)
+        if self.is_global_zero and (local := files.local_path(str(filepath))):
+            files.remove_shards(local)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        read = super().load_checkpoint
+        return files.load(checkpoint_path, lambda file: read(file, *args, **kwargs))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if files.WHOLE_FOLDER in checkpoint and self.lightning_module is not None:
+            load_weights(self.lightning_module, checkpoint[files.WHOLE_FOLDER], strict)
+        else:
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self.engine is None:
+            return super().load_optimizer_state_dict(checkpoint)
+        files.restore_optimizers(self.engine, checkpoint)

@@ -1,0 +1,199 @@
+"""`Accelerator(stage=2)` in place of Accelerate's. Needs the `accelerate` extra."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ._engine import ShardedEngine
+from ._frameworks import TIMEOUT, importing, meet, require_methods, take_engine_options, watched
+from ._options import precision_name
+from ._prepared import Prepared, PreparedModel, engine_of
+from ._world import init
+
+with importing("accelerate"):
+    import accelerate
+    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.utils import DDPCommunicationHookType, DistributedType
+
+__all__ = ["Accelerator"]
+
+require_methods("accelerate", "1.16.0", accelerate.Accelerator, "_prepare_one", "trigger_sync_in_backward")
+
+_DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+# What the framework's own file of the optimizer holds. Any other optimizer refuses it, with a KeyError.
+_POINTER = {"shardline": "The optimizer's state is in the folder shardline, beside this file."}
+
+
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
+    """Accelerate's, with a ShardedEngine in DDP's place. It takes the engine's options too.
+
+    With `gather_optimizer_state`, `save_state` writes the files that it would under DDP.
+    """
+
+    def __init__(self, *args: Any, gather_optimizer_state: bool = False, **kwargs: Any) -> None:
+        handlers = kwargs.get("kwargs_handlers") or ()
+        timeout = next(filter(None, (getattr(handler, "timeout", None) for handler in handlers)), TIMEOUT)
+        options = take_engine_options(kwargs, {}, timeout)
+        super().__init__(*args, **kwargs)
+        self._start_sharding(options, gather_optimizer_state)
+
+    def _start_sharding(self, options: dict[str, Any], gather_optimizer_state: bool) -> None:
+        if self.distributed_type not in _DATA_PARALLEL or self.parallelism_config:
+            other = "parallelism_config" if self.parallelism_config else self.distributed_type.value
+            raise ValueError(
+                f"shardline takes DDP's place, and cannot be combined with {other}. Remove that from the "
+                "arguments, and from the configuration of `accelerate launch`."
+            )
+        if precision_name(options.get("precision")) == "fp16":
+            raise ValueError(
+                'The framework scales the loss itself. In place of precision="fp16", pass '
+                'mixed_precision="fp16" to the Accelerator, or fp16=True to TrainingArguments.'
+            )
+        if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
+            raise ValueError("shardline reduces the gradients itself. Remove DDP's communication hook.")
+        self._world = init(devices=self.device)
+        if self._world.size != self.num_processes:
+            raise ValueError(
+                f"The launcher started {self._world.size} ranks, but Accelerate sees {self.num_processes} on "
+                f"rank {self._world.rank}, and would give each all the data. Use torchrun or `accelerate "
+                "launch`, and without GPUs pass cpu=True, or use_cpu=True to TrainingArguments."
+            )
+        self._timeout: float = options["timeout"]
+        self._gathers_state = gather_optimizer_state
+        self._prepared = Prepared(options)
+        self._arriving: list[PreparedModel | Optimizer] | None = None
+        self._wrappers: list[PreparedModel] = []
+
+    @property
+    def engine(self) -> ShardedEngine | None:
+        """That of the model and optimizer that were prepared last."""
+        return self._prepared.engine
+
+    @contextlib.contextmanager
+    def _preparing(self) -> Iterator[list[PreparedModel | Optimizer]]:
+        """The engines are made when the outermost call ends, and knows all of its arguments."""
+        if self._arriving is not None:
+            yield self._arriving
+            return
+        arriving = self._arriving = []
+        try:
+            yield arriving
+        finally:
+            self._arriving = None
+        self._prepared.add(
+            [each for each in arriving if isinstance(each, PreparedModel)],
+            [each for each in arriving if isinstance(each, Optimizer)],
+        )
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        with self._preparing():
+            return super().prepare(*args, **kwargs)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if isinstance(model, PreparedModel):
+            if model.module not in self._models:
+                self._models.append(model.module)
+            return self._take(model)
+        # In this mode Accelerate does all but add DDP: placement, autocast and compilation.
+        ready = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if evaluation_mode or not any(p.requires_grad for p in model.parameters()):
+            return ready
+        ddp_options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
+        wrapper = self._take(PreparedModel(model, ddp_options, ready))
+        if self.distributed_type == DistributedType.NO:
+            return ready
+        del ready._is_accelerate_prepared  # a later Accelerator would not wrap the model
+        return wrapper
+
+    def _take(self, model: PreparedModel) -> PreparedModel:
+        self._wrappers.append(model)
+        with self._preparing() as arriving:
+            arriving.append(model)
+        return model
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        ready = super().prepare_optimizer(optimizer, device_placement)
+        with self._preparing() as arriving:
+            arriving.append(_innermost(ready))
+        return ready
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._wrappers = []
+        return super().free_memory(*objects)
+
+    @staticmethod
+    def trigger_sync_in_backward(model: nn.Module) -> Any:
+        return model.syncing(True) if isinstance(model, PreparedModel) else contextlib.nullcontext()
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("shardline cannot join uneven inputs. Keep even_batches=True, the default.")
+
+    def _meet(self, place: str) -> None:
+        meet(self._world, self._timeout, place)
+
+    wait_for_everyone = watched(accelerate.Accelerator.wait_for_everyone)
+    gather = watched(accelerate.Accelerator.gather)
+    reduce = watched(accelerate.Accelerator.reduce)
+    pad_across_processes = watched(accelerate.Accelerator.pad_across_processes)
+
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        if self._gathers_state or self.project_configuration.save_on_each_node:
+            return super().save_state(output_dir, *args, **kwargs)
+        with self._sharded_state_left_out():
+            folder = super().save_state(output_dir, *args, **kwargs)
+        self._save_shards(folder)
+        return folder
+
+    def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        folders: list[str] = []  # Accelerate may choose it
+        hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
+        with hook, self._sharded_state_left_out() as skipped:
+            super().load_state(input_dir, *args, **kwargs)
+        if skipped:
+            self._load_shards(folders[0])
+
+    @contextlib.contextmanager
+    def _sharded_state_left_out(self) -> Iterator[list[Optimizer]]:
+        """The framework saves a pointer for each sharded optimizer. Yields those that it loads one for."""
+        skipped: list[Optimizer] = []
+
+        def loader(optimizer: Optimizer) -> Any:
+            load = optimizer.load_state_dict
+            return lambda state: skipped.append(optimizer) if state.keys() == _POINTER.keys() else load(state)
+
+        sharded = [each for each in self._optimizers if engine_of(_innermost(each))]
+        for each in sharded:
+            vars(each).update(state_dict=_POINTER.copy, load_state_dict=loader(each))
+        try:
+            yield skipped
+        finally:
+            for each in sharded:
+                del each.state_dict, each.load_state_dict
+
+    def _shard_folders(self, folder: str | Path) -> dict[ShardedEngine, Path]:
+        engines = dict.fromkeys(filter(None, (engine_of(_innermost(each)) for each in self._optimizers)))
+        return {
+            engine: Path(folder, f"shardline_{index}" if index else "shardline")
+            for index, engine in enumerate(engines)
+        }
+
+    def _save_shards(self, folder: str | Path) -> None:
+        """The frozen weights are in the framework's own files, or in the base model of an adapter."""
+        for engine, shards in self._shard_folders(folder).items():
+            engine.save(shards, frozen=False)
+
+    def _load_shards(self, folder: str | Path) -> None:
+        for engine, shards in self._shard_folders(folder).items():
+            engine.load(shards)
+
+
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -1,0 +1,114 @@
+"""`sharded(Trainer, stage=2)` in place of Transformers' Trainer. Needs the `transformers` extra."""
+
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from ._engine import ShardedEngine
+from ._frameworks import ENGINE_OPTIONS, importing, require_methods, take_engine_options
+from ._world import init
+
+with importing("transformers", "accelerate"):
+    from transformers import Trainer, TrainerCallback
+    from transformers.trainer_jit_checkpoint import CheckpointManager, JITCheckpointCallback
+
+    from .accelerate import Accelerator
+
+__all__ = ["sharded"]
+
+require_methods(
+    "transformers",
+    "5.27.1",
+    Trainer,
+    "create_accelerator_and_postprocess",
+    "_save_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler",
+)
+require_methods("transformers", "5.27.1", CheckpointManager, "_enable_checkpoint")
+
+Kind = TypeVar("Kind", bound=Trainer)
+_Base = Trainer if TYPE_CHECKING else object
+_BELONG_ELSEWHERE = {"max_grad_norm": "max_grad_norm to TrainingArguments"}
+
+
+def sharded(trainer_class: type[Kind], gather_optimizer_state: bool = False, **options: Any) -> type[Kind]:
+    """A subclass of Trainer, or of a subclass of it, that trains through a ShardedEngine with `options`.
+
+    With `gather_optimizer_state`, a checkpoint has the files that it would have under DDP.
+    """
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise TypeError(
+            f"sharded() takes Trainer or a subclass, not {type(trainer_class).__name__}. "
+            "Write sharded(Trainer)(model, ...)."
+        )
+    take_engine_options(unknown := dict(options), _BELONG_ELSEWHERE)
+    if unknown:
+        raise TypeError(f"{min(unknown)} is no option. The engine's are {', '.join(sorted(ENGINE_OPTIONS))}.")
+    bases = (trainer_class,) if issubclass(trainer_class, _Sharded) else (_Sharded, trainer_class)
+    members = {"_engine_options": options, "_gathers_state": gather_optimizer_state, "__module__": __name__}
+    # The name stays, since model cards and logs quote it.
+    return cast(type[Kind], type(trainer_class.__name__, bases, members))
+
+
+class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
+    """The Trainer leaves DDP to its Accelerator, so this replaces only that, and the optimizer's files."""
+
+    _engine_options: dict[str, Any]
+    _gathers_state: bool
+    accelerator: Accelerator
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args.n_gpu > 1 or self.is_model_parallel or self.is_distributed_loading_by_transformers:
+            raise ValueError(
+                "shardline needs one process for each GPU, with the whole model on it. Start the program "
+                "with torchrun or `accelerate launch`, and load the model without device_map or "
+                "distributed_config."
+            )
+        for callback in list(self.callback_handler.callbacks):
+            if isinstance(callback, JITCheckpointCallback) and callback.jit_manager is not None:
+                self.callback_handler.callbacks.insert(0, _AgreeOnPreemption(callback.jit_manager))
+
+    @property
+    def engine(self) -> ShardedEngine | None:
+        """It exists from `on_train_begin` on."""
+        return self.accelerator.engine
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        options = take_engine_options(dict(self._engine_options), {}, self.args.ddp_timeout)
+        # The Trainer has no way to name another class, and a subclass may have made its own.
+        made = type(self.accelerator)
+        bases = (Accelerator,) if issubclass(Accelerator, made) else (Accelerator, made)
+        self.accelerator.__class__ = type(made.__name__, bases, {})
+        self.accelerator._start_sharding(options, self._gathers_state or self.args.save_on_each_node)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.accelerator._gathers_state:
+            if not self.args.should_save:
+                self.optimizer.state_dict()  # the ranks that write need this one's part
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        with self.accelerator._sharded_state_left_out():
+            super()._save_optimizer_and_scheduler(output_dir)
+        self.accelerator._save_shards(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with self.accelerator._sharded_state_left_out() as skipped:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        if skipped and checkpoint is not None:
+            self.accelerator._load_shards(checkpoint)
+
+
+class _AgreeOnPreemption(TrainerCallback):
+    """Under `enable_jit_checkpoint`, each rank would save at the step at which its own signal came."""
+
+    def __init__(self, manager: CheckpointManager) -> None:
+        self._manager = manager
+        self._requested = False
+        manager._enable_checkpoint = self._request  # type: ignore[method-assign, unused-ignore]
+
+    def _request(self) -> None:
+        self._requested = True
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if init().any(self._requested):
+            self._requested, self._manager.is_checkpoint_requested = False, True
