@@ -30,6 +30,16 @@ if(obstacle)
   if(SHARDLINE_CUDA STREQUAL "ON")
     message(FATAL_ERROR "shardline: cannot build the CUDA back end: ${obstacle}.")
   endif()
+  # pip shows a build's output only if the build fails, and this one would refuse the GPU at its first run.
+  if(SKBUILD AND SHARDLINE_CUDA AND EXISTS "${SHARDLINE_TORCH_DIR}/lib/libc10_cuda.so")
+    execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE gpus ERROR_QUIET)
+    if(gpus MATCHES "GPU 0")
+      message(FATAL_ERROR "shardline: this machine has a GPU, but the CUDA back end cannot be built: "
+        "${obstacle}. Install the toolkit of torch's CUDA version (torch.version.cuda), and put its nvcc on "
+        "PATH or set CUDA_HOME. To build for the CPU alone, add to pip's command: "
+        "-C cmake.define.SHARDLINE_CUDA=OFF")
+    endif()
+  endif()
   message(STATUS "shardline: building for the CPU only, because ${obstacle}.")
   set(SHARDLINE_WITH_CUDA OFF)
   return()

@@ -15,7 +15,6 @@ def explain_mismatch(torch_version: str, cuda_version: str | None) -> str | None
     return (
         f"shardline was built against torch {wanted}{f' for CUDA {cuda}' if cuda else ''}, "
         f"but torch {torch_version} is installed. In shardline's source folder, build it for yours:\n"
-        "  pip install scikit-build-core nlohmann-json\n"
-        "  pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall .\n"
+        "  pip install --no-deps --no-cache-dir --force-reinstall .\n"
         f"Or change torch: pip install torch=={wanted}"
     )

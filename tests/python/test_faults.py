@@ -97,4 +97,4 @@ def test_ctrl_c_ends_a_rank_that_waits():
 def test_another_torch_is_refused_with_the_command_that_mends_it():
     program = "import torch; torch.__version__ = '2.3.4'; import shardline"
     error = run(sys.executable, "-c", program, check=False, cwd=BUILD).stderr
-    assert "ImportError" in error and "torch 2.3.4 is installed" in error and "--no-build-isolation" in error
+    assert "ImportError" in error and "torch 2.3.4 is installed" in error and "--force-reinstall ." in error
