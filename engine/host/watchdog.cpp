@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 thread_local bool in_signal_handler = false;
 
 std::int64_t counted_bytes(const std::string& message) {
-  return Unpacker(message).next<Message>() == Message::heartbeat ? 0 : std::ssize(message);
+  return message.starts_with(to_wire(Message::heartbeat)) ? 0 : std::ssize(message);
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ folder = pathlib.Path(sys.argv[1])
 torch.manual_seed(0)
 engine = wrap(mlp(), timeout=60)
 done = engine.load(folder / "saved") if engine.world.any((folder / "saved").exists()) else 0
-print("starting at step", done, flush=True)
+sys.stdout.write(f"starting at step {{done}}\\n")  # in one piece, since both ranks write to one file
 for step in range(done, {STEPS}):
     train(engine, [step])
     torch.distributed.barrier()
