@@ -40,19 +40,29 @@ double extra_resident_bytes(const std::function<void()>& work) {
   return status_bytes("VmHWM:") - before;
 }
 
-/// The time for which save(wait=false) holds up the loop, as a share of a blocking save's. Medians.
-double background_stall_share(Engine& engine, const fs::path& folder) {
+/// The time for which save(wait=false) holds up the slowest rank, as a share of a blocking save's
+/// median. The engine's first one also has to fault its memory in, so it is reported apart.
+void count_background_stall(benchmark::State& state, Engine& engine, const fs::path& folder) {
   constexpr int kRounds = 7;
-  std::array<std::vector<double>, 2> seconds;
-  for (int round = 0; round < 2 * kRounds; ++round) {
+  const auto stall = [&](bool wait) {
     world().barrier();
     const double start = seconds_now();
-    const PendingSave saving = engine.save(folder, "null", {.wait = round % 2 == 0});
-    seconds.at(round % 2).push_back(seconds_now() - start);
+    const PendingSave saving = engine.save(folder, "null", {.wait = wait});
+    const double seconds = seconds_now() - start;
     saving.wait();
+    return std::ranges::max(world().job()->team.all_gather({"race", 600}, seconds));
+  };
+  const double first = stall(false);
+  std::vector<double> blocking;
+  std::vector<double> background;
+  for (int round = 0; round < kRounds; ++round) {
+    blocking.push_back(stall(true));
+    background.push_back(stall(false));
   }
-  for (std::vector<double>& times : seconds) std::ranges::sort(times);
-  return seconds[1][kRounds / 2] / seconds[0][kRounds / 2];
+  std::ranges::sort(blocking);
+  std::ranges::sort(background);
+  state.counters["background_stall_share"] = background[kRounds / 2] / blocking[kRounds / 2];
+  state.counters["first_background_stall_share"] = first / blocking[kRounds / 2];
 }
 
 void checkpoint(benchmark::State& state) {
@@ -70,11 +80,11 @@ void checkpoint(benchmark::State& state) {
                          {"load", [&] { large.engine.load(folder / "large"); }}});
   state.counters["share_of_plain_speed"] = ms["plain"] / ms["large"];
   state.counters["ten_times_the_size"] = ms["large"] / ms["small"];
-  state.counters["background_stall_share"] = background_stall_share(large.engine, folder / "large");
   state.counters["extra_buckets_to_save"] =
       extra_resident_bytes([&] { large.engine.save(folder / "large"); }) / kBucket;
   state.counters["extra_buckets_to_load"] =
       extra_resident_bytes([&] { large.engine.load(folder / "large"); }) / kBucket;
+  count_background_stall(state, large.engine, folder / "large");
   world().run_once([&] { fs::remove_all(folder); });
 }
 RACE(checkpoint, 7);

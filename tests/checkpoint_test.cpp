@@ -184,6 +184,7 @@ TEST_P(Resume, ABackgroundSaveHoldsTheStepThatItBeganAtAndNeedsNoWait) {
     loop.options.overlap = shardline::Overlap::full;
     const std::array nets{varied_net(0), varied_net(1)};
     NetEngine engine = wrap_varied(nets[0], world, loop.options);
+    engine.save(scratch / "earlier", "0", {.wait = false});  // its smaller snapshot is reused
     train(engine, world.rank(), 0, 2);
     const Tensor average = torch::arange(6.0).view({2, 3}).to(world.device()).t();
     const auto saving =

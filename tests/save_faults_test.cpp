@@ -15,6 +15,21 @@ namespace fs = std::filesystem;
 using shardline::CheckpointError;
 using shardline::World;
 
+/// Keeps what the ranks print about their faults out of a passing run.
+class HeldErrors {
+ public:
+  HeldErrors() { testing::internal::CaptureStderr(); }
+  HeldErrors(const HeldErrors&) = delete;
+  HeldErrors& operator=(const HeldErrors&) = delete;
+  ~HeldErrors() {
+    const std::string printed = testing::internal::GetCapturedStderr();
+    EXPECT_NE(printed.find(expected), std::string::npos) << "nobody printed: " << expected;
+    if (testing::Test::HasFailure()) std::cerr << printed;
+  }
+
+  std::string expected;
+};
+
 /// Which rank's file operations go wrong, and whether the save is a blocking one.
 class InterruptedSave : public testing::TestWithParam<std::tuple<int, bool>> {
  protected:
@@ -36,6 +51,7 @@ class InterruptedSave : public testing::TestWithParam<std::tuple<int, bool>> {
   }
 
   Scratch scratch;
+  HeldErrors errors;
 };
 INSTANTIATE_TEST_SUITE_P(, InterruptedSave, testing::Combine(testing::Values(0, 1), testing::Bool()));
 
@@ -99,6 +115,8 @@ TEST_P(InterruptedSave, ByAFullDiskAtEveryFileOperationLeavesAWholeCheckpoint) {
 }
 
 TEST(BackgroundSave, AFailureSurfacesOnAllRanksAtTheNextSaveAndOnlyOnce) {
+  HeldErrors errors;
+  errors.expected = "a background save failed on rank 1";
   const Scratch scratch;
   on_ranks(2, On::gloo, [&](const World& world) {
     NetEngine engine = wrap(std::make_shared<Net>(), world);
@@ -115,6 +133,7 @@ TEST(BackgroundSave, AFailureSurfacesOnAllRanksAtTheNextSaveAndOnlyOnce) {
 }
 
 TEST(BackgroundSave, ExitWaitsForItAndFailsIfItDid) {
+  const HeldErrors errors;
   for (const bool fails : {false, true}) {
     const Scratch scratch;
     std::fflush(nullptr);

@@ -13,7 +13,7 @@ std::shared_ptr<BackgroundSave> save(Core& core, const std::filesystem::path& fo
   core.at_rest("save()", [&](TrainingState& state) {
     core.require_whole_step();
     save_checkpoint(state, folder, request);
-    saving = state.background_save;
+    if (!request.wait) saving = state.background_save;
   });
   return saving;
 }

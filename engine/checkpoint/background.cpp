@@ -1,12 +1,10 @@
 #include "engine/checkpoint/background.h"
 
-#include <ATen/ops/from_blob.h>
-#include <sys/mman.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstdio>
 #include <iostream>
 
-#include "engine/checkpoint/json.h"
 #include "engine/checkpoint/weights.h"
 #include "engine/util/failure.h"
 #include "engine/util/paths.h"
@@ -109,6 +107,7 @@ std::exception_ptr write_in_background(SaveWork work, const Team& team, double t
   };
   Receipt receipt;
   try {
+    const auto release = c10::make_scope_exit([&] { work.snapshot->release(); });
     receipt = write_rank_file(work.data_folder, team.rank(), std::move(work.tensors));
     if (team.rank() > 0) {
       File file = File::create(receipt_path(work.data_folder, team.rank()));
@@ -138,40 +137,11 @@ void SaveWork::commit(const std::vector<Receipt>& receipts) {
   replacement->commit(manifest);
 }
 
-void take_snapshot(std::vector<OutgoingTensor>& tensors) {
-  constexpr std::int64_t kAlignment = 64;
-  std::vector<std::int64_t> offsets{0};
-  for (const OutgoingTensor& tensor : tensors) {
-    offsets.push_back(offsets.back() +
-                      (byte_count(tensor.dtype, tensor.shape) / kAlignment + 1) * kAlignment);
-  }
-  const std::int64_t size = offsets.back();
-  void* const start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) {
-    throw Error(text("a background save needs {} of host memory, which is not free. Use a blocking save.",
-                     bytes_text(static_cast<double>(size))));
-  }
-  const std::shared_ptr<char> memory(static_cast<char*>(start), [size](char* at) { ::munmap(at, size); });
-  ::madvise(start, size, MADV_HUGEPAGE);  // faulting in small pages would take longer than the copy
-  ::madvise(start, size, MADV_DONTFORK);  // a data loader's new workers must not keep it alive
-
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    OutgoingTensor& tensor = tensors[i];
-    const Producer copy = [memory, offset = offsets[i], dtype = tensor.dtype](std::int64_t at,
-                                                                              std::int64_t count) {
-      return at::from_blob(memory.get() + offset + byte_count(dtype, {at}), {count}, dtype);
-    };
-    for_each_chunk(tensor.dtype, 0, element_count(tensor.shape), [&](std::int64_t at, std::int64_t count) {
-      copy(at, count).copy_(tensor.produce(at, count));
-    });
-    tensor.produce = copy;
-  }
-}
-
 BackgroundSave::BackgroundSave(Team team, double timeout, SaveWork work)
     : team_(std::move(team)),
       timeout_(timeout),
       data_folder_(work.data_folder),
+      snapshot_(work.snapshot),
       unreported_(std::make_shared<std::atomic<bool>>(false)) {
   std::promise<void> written;
   std::promise<void> finished;

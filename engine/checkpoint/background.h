@@ -8,6 +8,7 @@
 #include <future>
 
 #include "engine/checkpoint/replacement.h"
+#include "engine/checkpoint/snapshot.h"
 #include "engine/host/team.h"
 
 namespace shardline {
@@ -16,6 +17,7 @@ namespace shardline {
 struct SaveWork {
   std::filesystem::path data_folder;
   std::vector<OutgoingTensor> tensors;
+  std::shared_ptr<Snapshot> snapshot;  ///< Holds the tensors of a background save.
   // Only rank 0 has these two.
   std::unique_ptr<Replacement> replacement;
   Manifest manifest;
@@ -23,13 +25,10 @@ struct SaveWork {
   void commit(const std::vector<Receipt>& receipts);
 };
 
-/// Copies the tensors to host memory, and makes them produce the copies.
-void take_snapshot(std::vector<OutgoingTensor>& tensors);
-
 /// A failure is printed at once. If no wait() reports it, the process ends with status 1.
 class BackgroundSave {
  public:
-  /// Starts to write `work`, whose tensors are a snapshot. `timeout` is the engine's.
+  /// Starts to write `work`, which has a snapshot. `timeout` is the engine's.
   BackgroundSave(Team team, double timeout, SaveWork work);
   BackgroundSave(const BackgroundSave&) = delete;
   BackgroundSave& operator=(const BackgroundSave&) = delete;
@@ -39,6 +38,8 @@ class BackgroundSave {
   void wait(const std::string& call);
   /// Waits for a save whose result nobody has seen yet, as the next save or load must.
   void settle(const std::string& call);
+  /// After settle(), for the next save. Null if it was handed on already.
+  std::shared_ptr<Snapshot> hand_on_snapshot() { return std::move(snapshot_); }
 
   /// Local. Returns when this rank's thread has ended.
   void join() const;
@@ -51,6 +52,7 @@ class BackgroundSave {
   Team team_;
   double timeout_;
   std::filesystem::path data_folder_;
+  std::shared_ptr<Snapshot> snapshot_;
   std::shared_future<void> written_;   ///< Holds an error if this rank was the first to fail.
   std::shared_future<void> finished_;  ///< On rank 0, holds an error unless the save was committed.
   std::shared_ptr<std::atomic<bool>> unreported_;

@@ -19,7 +19,7 @@ struct TrainingState {
   const Job& job;
   const Options& options;
   RunProgress progress;
-  std::shared_ptr<BackgroundSave>& background_save;  ///< The engine's last save, if it was one.
+  std::shared_ptr<BackgroundSave>& background_save;  ///< The engine's latest, if any.
 
   [[nodiscard]] const Team& team() const { return comm.team(); }
   /// Its rule() has the parameter's state: layout(), slot() and reset().

@@ -203,6 +203,9 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const S
     // The program may change its working folder during a background save.
     checkpoint = fs::absolute(target_path(folder));
     saver.emplace(state, request);
+  });
+  // Nothing is created until all ranks have accepted the request.
+  state.together([&] {
     if (!leads) return;
     saver->work().replacement = std::make_unique<Replacement>(checkpoint, state.patience());
     announcement = {saver->work().replacement->data_folder(), saver->digest()};
@@ -220,7 +223,10 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const S
   const std::vector<Contribution> contributions = team.gather(state.comm.call(), saver->contribution());
   state.together([&] {
     if (leads) saver->complete_manifest(contributions);
-    if (!request.wait) take_snapshot(work.tensors);
+    if (request.wait) return;
+    if (state.background_save) work.snapshot = state.background_save->hand_on_snapshot();
+    if (!work.snapshot) work.snapshot = std::make_shared<Snapshot>();
+    work.snapshot->take(work.tensors);
   });
   if (!request.wait) {
     state.background_save = std::make_shared<BackgroundSave>(team, state.options.timeout, std::move(work));

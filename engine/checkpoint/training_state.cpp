@@ -99,7 +99,7 @@ void TrainingState::set_random_states(const std::vector<at::Tensor>& states) con
 }
 
 void TrainingState::finish_background_save() const {
-  if (const auto last = std::exchange(background_save, nullptr)) last->settle(comm.call().name);
+  if (background_save) background_save->settle(comm.call().name);
 }
 
 void TrainingState::together(const std::function<void()>& work) const {

@@ -50,7 +50,8 @@ ModelSize ModelSize::of(const StateDict& state) {
   const std::pair<const std::string, LazyTensor>* largest = nullptr;
   for (const auto& entry : state.tensors) {
     const LazyTensor& tensor = entry.second;
-    if ((bytes += tensor.bytes()) > kMostInAll) throw Error("the model is over the limit of 2^56 bytes.");
+    bytes += tensor.bytes();
+    if (bytes > kMostInAll) throw Error("the model is over the limit of 2^56 bytes.");
     const bool trainable = !tensor.is_buffer && c10::isFloatingType(tensor.dtype) &&
                            tensor.dtype != c10::ScalarType::Float4_e2m1fn_x2;
     const std::int64_t elements = element_count(tensor.shape);
