@@ -100,6 +100,20 @@ def mlp():
     return nn.Sequential(nn.Linear(16, 37), nn.Tanh(), nn.Linear(37, 16))
 
 
+class Counting(nn.Linear):
+    """A layer with extra state."""
+
+    def __init__(self, state, width=16):
+        super().__init__(width, width)
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
 def adamw(model, **options):
     """The large epsilon keeps Adam from hiding a gradient of the wrong scale."""
     return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-2, weight_decay=0.1, **options)

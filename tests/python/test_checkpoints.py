@@ -18,7 +18,7 @@ from torch import nn
 
 import shardline
 from shardline import _extra
-from support import ROOT, assert_same_weights, mlp, on_ranks, squared, train, wrap
+from support import ROOT, Counting, assert_same_weights, mlp, on_ranks, squared, train, wrap
 
 
 @on_ranks(2)
@@ -77,6 +77,40 @@ def test_a_checkpoint_saved_from_cpp_loads():
     assert engine.load(ROOT / "tests/data/version1") == {"epoch": 7}
     assert engine.optimizer.param_groups[0]["betas"] == (0.9, 0.999)
     torch.testing.assert_close(model.weight.flatten().cpu(), torch.arange(35) / 7 - 0.0193, atol=2e-3, rtol=0)
+
+
+def pinned_run():
+    """tests/data/version2-python is this run after two steps on two ranks, and must load for ever."""
+    model = nn.Sequential(nn.Linear(16, 3), Counting(None, 3), nn.Linear(3, 2))
+    for parameter in model.parameters():
+        parameter.data = torch.arange(parameter.numel()).sin().view_as(parameter) / 4
+    optimizers = [
+        torch.optim.Adafactor(model[0].parameters(), 1e-2),
+        torch.optim.NAdam(model[1].parameters(), 1e-2, eps=1e-2),
+        OddState(model[2].parameters()),
+    ]
+    return model, optimizers, lambda forward, step: forward(torch.arange(16).add(step).cos()).square().sum()
+
+
+@on_ranks(3)
+def test_the_pinned_checkpoint_of_several_optimizers_still_resumes():
+    model, optimizers, loss = pinned_run()
+    engine = shardline.ShardedEngine(model, optimizers)
+    extra = engine.load(ROOT / "tests/data/version2-python")
+    assert extra.pop("average").tolist() == [0.5, 1.5] and extra.pop("order").tolist() == [2, 0, 1]
+    assert extra == {"seen": {1: (math.inf, b"\xff", Path("a"))}}
+    assert model[1].state == {"calls": 2}
+    engine.backward(loss(engine, 2))
+    engine.step()
+
+    reference, optimizers, loss = pinned_run()
+    for step in range(3):
+        reference.zero_grad()
+        loss(reference, step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    reference[1].state = model[1].state
+    assert_same_weights(model, reference)
 
 
 @on_ranks(2)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import shardline
-from support import BUILD, assert_same_weights, mlp, on_ranks, run, train, wrap
+from support import BUILD, Counting, assert_same_weights, mlp, on_ranks, run, train, wrap
 
 SHARDLINE = BUILD / "bin/shardline"
 
@@ -79,18 +79,6 @@ def test_every_narrow_dtype_agrees_with_the_safetensors_library(tmp_path):
     assert raw(model.state_dict()) == raw(theirs)
     run(SHARDLINE, "export", tmp_path / "theirs.safetensors", tmp_path / "ours.safetensors")
     assert raw(load_file(tmp_path / "ours.safetensors")) == raw(theirs)
-
-
-class Counting(nn.Linear):
-    def __init__(self, state):
-        super().__init__(16, 16)
-        self.state = state
-
-    def get_extra_state(self):
-        return self.state
-
-    def set_extra_state(self, state):
-        self.state = state
 
 
 @on_ranks(2)
