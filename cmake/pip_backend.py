@@ -6,6 +6,7 @@ one torch does not load under another.
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,23 +21,21 @@ _TORCH_DIR = "cmake.define.SHARDLINE_TORCH_DIR"
 _ASK = "import importlib.util as u; s = u.find_spec('torch'); print(s and s.origin or '')"
 
 
-def _interpreters() -> list[Path]:
-    """pip builds with the user's own Python. uv makes a new environment, with the build's tools in it."""
+def _users_python() -> str:
+    """pip builds with it. uv builds in a new environment, and the user's comes next on PATH."""
     if not Path(_build.__file__).is_relative_to(sys.prefix):
-        return [Path(sys.executable)]
-    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or ".venv"
-    return [Path(sys.executable), Path(active, "bin/python")]
+        return sys.executable
+    others = [folder for folder in os.get_exec_path() if not Path(folder).is_relative_to(sys.prefix)]
+    return shutil.which("python3", path=os.pathsep.join(others)) or sys.executable
 
 
 def _installed_torch() -> Path | None:
     if (spec := importlib.util.find_spec("torch")) and spec.origin:
         return Path(spec.origin).parent
-    for python in filter(Path.exists, _interpreters()):
-        # pip hides the packages through PYTHONPATH and PYTHONNOUSERSITE, which -E ignores.
-        answer = subprocess.run([python, "-E", "-c", _ASK], capture_output=True, text=True, check=True).stdout
-        if origin := answer.splitlines()[-1]:
-            return Path(origin).parent
-    return None
+    # pip hides the packages through PYTHONPATH and PYTHONNOUSERSITE, which -E ignores.
+    asked = subprocess.run([_users_python(), "-E", "-c", _ASK], capture_output=True, text=True, check=True)
+    origin = asked.stdout.splitlines()[-1]
+    return Path(origin).parent if origin else None
 
 
 def _with_torch(settings: Settings) -> dict[str, Any]:
