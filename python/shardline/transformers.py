@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ._engine import ShardedEngine
 from ._frameworks import ENGINE_OPTIONS, importing, require_methods, take_engine_options
+from ._prepared import PreparedModel
 from ._world import init
 
 with importing("transformers", "accelerate"):
@@ -22,7 +23,7 @@ require_methods(
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
 )
-require_methods("transformers", "5.27.1", CheckpointManager, "_enable_checkpoint")
+require_methods("transformers", "5.27.1", CheckpointManager, "_enable_checkpoint", "execute_jit_checkpoint")
 
 Kind = TypeVar("Kind", bound=Trainer)
 _Base = Trainer if TYPE_CHECKING else object
@@ -54,6 +55,8 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
     _engine_options: dict[str, Any]
     _gathers_state: bool
     accelerator: Accelerator
+    model: Any
+    model_wrapped: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -81,6 +84,13 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
         self.accelerator.__class__ = type(made.__name__, bases, {})
         self.accelerator._start_sharding(options, self._gathers_state or self.args.save_on_each_node)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # An earlier evaluate() may have compiled the model, which the Trainer would take for DDP.
+        if self.model_wrapped is not self.model and not isinstance(self.model_wrapped, PreparedModel):
+            self.model_wrapped = self.model
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return super().train(*args, **kwargs)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.accelerator._gathers_state:
             if not self.args.should_save:
@@ -104,7 +114,7 @@ class _AgreeOnPreemption(TrainerCallback):
     def __init__(self, manager: CheckpointManager) -> None:
         self._manager = manager
         self._requested = False
-        manager._enable_checkpoint = self._request  # type: ignore[method-assign, unused-ignore]
+        vars(manager).update(_enable_checkpoint=self._request, execute_jit_checkpoint=self._save)
 
     def _request(self) -> None:
         self._requested = True
@@ -112,3 +122,11 @@ class _AgreeOnPreemption(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if init().any(self._requested):
             self._requested, self._manager.is_checkpoint_requested = False, True
+
+    def _save(self) -> None:
+        try:
+            CheckpointManager.execute_jit_checkpoint(self._manager)
+        except FileNotFoundError as error:
+            # When the save is whole, every rank removes one marker file, and they now do so at the same time.
+            if not str(error.filename).endswith("checkpoint-is-incomplete.txt"):
+                raise

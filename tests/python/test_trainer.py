@@ -139,6 +139,14 @@ def test_the_best_model_generation_and_further_training_match(tmp_path):
 
 
 @on_ranks(2)
+def test_a_compiled_model_that_was_evaluated_first_is_sharded_too(tmp_path):
+    expected = trained(Trainer, tmp_path / "ddp", max_steps=2)
+    (actual := trainer(ours(), tmp_path, torch_compile_backend="eager", max_steps=2)).evaluate()
+    actual.train()
+    assert_same_run(actual, expected)
+
+
+@on_ranks(2)
 def test_lora_matches_resumes_and_saves_no_frozen_weights(tmp_path):
     def model():
         return peft.get_peft_model(llama(0, 8192), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
