@@ -43,9 +43,11 @@ def main() -> None:
     build, jobs, chosen = Path(sys.argv[1]).resolve(), int(sys.argv[2]), sys.argv[3:]
     folders = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        source = Path(entry["file"])
-        if source.suffix == ".cpp" and not source.is_relative_to(build):
-            folders[str(source.parent.relative_to(ROOT))].append(entry)
+        compiled = Path(entry["file"])
+        is_unity = compiled.name.startswith("unity_")
+        for source in map(Path, re.findall(r'#include "(.+)"', compiled.read_text())) if is_unity else [compiled]:
+            if source.suffix == ".cpp" and not source.is_relative_to(build):
+                folders[str(source.parent.relative_to(ROOT))].append(entry | {"file": str(source)})
     with ThreadPoolExecutor(jobs) as pool:
         clean = list(
             pool.map(

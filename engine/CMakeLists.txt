@@ -43,8 +43,15 @@ endif()
 target_precompile_headers(shardline PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/csrc/autograd/function.h>
   <torch/csrc/distributed/c10d/Store.hpp> <nlohmann/json.hpp> <filesystem> <condition_variable> <thread>)
-file(GLOB without_torch CONFIGURE_DEPENDS util/*.cpp plan/*.cpp host/*.cpp)
-set_source_files_properties(${without_torch} backend/cpu_backend.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(backend/cpu_backend.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+# Most of a file's time goes into LibTorch's templates, so each folder is compiled as one file.
+set_target_properties(shardline PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 
 add_executable(shardline_command cli/main.cpp)
 target_link_libraries(shardline_command PRIVATE shardline shardline_internals)

@@ -3,7 +3,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 # pybind11 is the copy in torch's include folder. Only that one is sure to share its types with torch.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(shardline_python MODULE WITH_SOABI ${sources})
-target_precompile_headers(shardline_python PRIVATE bindings.h)
+set_target_properties(shardline_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(shardline_python PRIVATE shardline shardline_internals
   "${SHARDLINE_TORCH_DIR}/lib/libtorch_python.so")
 set(package ${CMAKE_CURRENT_BINARY_DIR}/shardline)
