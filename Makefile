@@ -74,6 +74,7 @@ bench:
 	$(call prepare,bench,-DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=ON)
 	$(COMPILE) --target shardline_bench shardline_python
 	$(BUILD)/bench/shardline_bench
+	@$(IN_VENV) OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 bench/loops.py
 	@$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
 
 gpu-check:

@@ -1,3 +1,5 @@
+#include <c10/core/CPUAllocator.h>
+
 #include <fstream>
 
 #include "tests/sim/accelerator.h"
@@ -77,6 +79,45 @@ TEST(Pool, ShrinksBackOnceTheOrderOfGradientsIsLearnt) {
     EXPECT_GT(engines[0].memory().scratch, engines[1].memory().scratch + 4000);
     for (NetEngine& engine : engines) train(engine, world.rank(), 1, 4);
     EXPECT_LE(engines[0].memory().scratch, engines[1].memory().scratch);
+  });
+}
+
+TEST(Pool, DoesNotGrowForAnUnusedTensorInEachLayer) {
+  on_ranks(2, On::native, [](const World& world) {
+    const auto scratch_with = [&](bool biases) {
+      const auto net = std::make_shared<Net>(24);
+      net->body = [biases](Net& n, Tensor x, const At&) {
+        for (int i = 0; i < 24; ++i) x = biases ? n.layer(i, x) : x.mm(n["w" + std::to_string(i)]).tanh();
+        return loss_of(x);
+      };
+      NetEngine engine = wrap(net, world, {.bucket_bytes = 1280});
+      train(engine, world.rank(), 0, 3);
+      return engine.memory().scratch;
+    };
+    EXPECT_EQ(scratch_with(false), scratch_with(true));
+  });
+}
+
+TEST(Allocations, OneThatFailsInAStepChangesNothing) {
+  on_ranks(2, On::sim, [](const World& world) {
+    std::array nets{std::make_shared<Net>(4, 0, 64), std::make_shared<Net>(4, 0, 64)};
+    for (const auto& net : nets) {
+      // The state of a layer that thaws is allocated in its first step.
+      (*net)["w2"].requires_grad_(false);
+      NetEngine engine = wrap(net, world);
+      train(engine, world.rank(), 0, 1);
+      (*net)["w2"].requires_grad_(true);
+      engine.backward(engine.forward(batch({world.rank(), 1})));
+      if (net == nets[0]) {
+        const auto before = weights_of(*net);
+        if (world.rank() == 1) sim::set_capacity(sim::allocated_bytes() + 4096);
+        expect_error<std::exception>([&] { engine.step(); }, {"memory"});
+        sim::set_capacity(1 << 30);
+        expect_close(weights_of(*net), before, 0);
+      }
+      engine.step();
+    }
+    expect_close(weights_of(*nets[0]), weights_of(*nets[1]), 0);
   });
 }
 
@@ -186,6 +227,16 @@ TEST(CpuGradients, TakeTurnsInOneBlockUnlessTheUserKeepsThem) {
     train(engine, 0, 3, 5);
     ASSERT_EQ(kept.size(), 10);
     for (const auto& [gradient, sum] : kept) EXPECT_EQ(gradient.sum().item<double>(), sum);
+  });
+}
+
+TEST(CpuGradients, TheirAllocatorCanBeTurnedOff) {
+  on_ranks(1, On::gloo, [](const World& world) {
+    for (const bool recycles : {false, true}) {
+      ::setenv("SHARDLINE_RECYCLE_GRADIENTS", recycles ? "1" : "0", 1);
+      const NetEngine engine = wrap(std::make_shared<Net>(2, 0, 400), world);
+      EXPECT_EQ(c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator(), recycles);
+    }
   });
 }
 

@@ -55,6 +55,25 @@ TEST_P(Streams, TheHostNeverWaitsForTheDevice) {
   });
 }
 
+TEST_P(Streams, ClippingByHandNeitherWaitsNorGathers) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    train(engine, world.rank(), 0, 1);
+    engine.backward(engine.forward(batch({world.rank(), 1})));
+    const std::int64_t waits = sim::host_waits();
+    const std::int64_t held = engine.memory().total;
+    std::vector<Tensor> gradients;
+    for (const Tensor& parameter : net->parameters()) gradients.push_back(parameter.grad());
+    // What Python's clip_grad_norm_ does. LibTorch's reads the norm on the host to return it.
+    at::_foreach_mul_(gradients, torch::stack(at::_foreach_norm(gradients)).norm().reciprocal() * 0.01);
+    EXPECT_EQ(engine.memory().total, held);
+    const shardline::StepResult result = engine.step();
+    EXPECT_EQ(sim::host_waits(), waits);
+    EXPECT_NEAR(result.grad_norm(), 0.01, 1e-6);
+  });
+}
+
 TEST_P(Streams, AResultIsReadOnlyOnceItHasArrived) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();

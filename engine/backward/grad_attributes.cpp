@@ -203,7 +203,12 @@ void GradAttributes::require_finished(const std::string& call) {
 }
 
 ShardedTensor GradAttributes::values_of(const StandIn& stand_in) {
-  if (!stand_in.has_values()) require_finished("a read of the gradients");
+  if (!stand_in.has_values()) {
+    require_finished("a read of the gradients");
+    // The gathered tensor may be written, which only the ranks that own a part of it would notice.
+    gradients_.fold_factors();
+    require_finished("a read of the gradients");
+  }
   return gradients_.values(stand_in.parameter());
 }
 
@@ -233,6 +238,7 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
   std::vector<bool> parameters(table_.count());
   for (const StandIn* stand_in : stand_ins) parameters[stand_in->parameter()] = true;
   if (operation.kind == Kind::elementwise) {
+    gradients_.fold_factors();
     for (const StandIn* stand_in : stand_ins) {
       const int p = stand_in->parameter();
       edits.add(operation.digest, p);

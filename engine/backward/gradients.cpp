@@ -28,7 +28,7 @@ void Gradients::grow() {
 }
 
 void Gradients::begin_pass(const BackwardCall& call) {
-  for (int p = 0; p < table_.count(); ++p) fold_factor(p);
+  fold_factors();
   if (current_loss_scale_.defined()) kernels_.pack(loss_scale_, current_loss_scale_, false);
   ++counts_.passes;
   counts_.weighted += call.options.weight ? 1 : 0;
@@ -105,6 +105,10 @@ void Gradients::fold_factor(int parameter) {
   finished_ = false;
 }
 
+void Gradients::fold_factors() {
+  for (int p = 0; p < table_.count(); ++p) fold_factor(p);
+}
+
 ShardedTensor Gradients::values(int parameter) {
   const auto piece = [this, parameter](Run part) {
     const OwnedSlice& slice = table_[parameter].slice_at(part.begin);
@@ -115,7 +119,7 @@ ShardedTensor Gradients::values(int parameter) {
     return piece(part).mul(unscale().mul_(factors_.part(parameter, 1).tensor()).squeeze());
   };
   values.write = [this, parameter, piece](std::int64_t begin, const at::Tensor& written) {
-    fold_factor(parameter);
+    TORCH_INTERNAL_ASSERT(!has_factor_[parameter]);
     piece({begin, written.numel()}).copy_(written).mul_(loss_scale_.tensor().mul(divisor_).squeeze());
     unmeasured_[parameter] = true;
     finished_ = false;

@@ -71,7 +71,10 @@ class Gradients {
 
   // These need finished gradients.
 
-  /// A write leaves the gradients unfinished, since their norms change.
+  /// Multiplies the shards by the factors, which are then one. All ranks must do so together, since the
+  /// norms are summed without the factors. It leaves the gradients unfinished if there were any.
+  void fold_factors();
+  /// A write needs folded factors. It leaves the gradients unfinished, since their norms change.
   ShardedTensor values(int parameter);
   /// Doubles on the device, one for each parameter. `order` is 1, 2 or infinity.
   at::Tensor norms(double order);

@@ -114,3 +114,16 @@ def test_nested_batches_are_placed_and_keep_their_types():
         torch.int64,
     )
     assert placed.rest["raw"] is ones and rest["nested"][0][0] is ones
+
+
+@on_ranks(1)
+def test_a_type_that_is_registered_with_pytree_is_placed():
+    class Graph:
+        def __init__(self, nodes, name):
+            self.nodes, self.name = nodes, name
+
+    torch.utils._pytree.register_pytree_node(
+        Graph, lambda graph: ([graph.nodes], graph.name), lambda parts, name: Graph(*parts, name)
+    )
+    placed = wrap(mlp(), precision="bf16").place([Graph(torch.ones(2), "ring")])[0]
+    assert (type(placed), placed.name, placed.nodes.dtype) == (Graph, "ring", torch.bfloat16)

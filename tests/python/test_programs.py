@@ -1,6 +1,7 @@
 """The example, the command and the installed library, as a user runs them."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import subprocess
 import pytest
 from safetensors.torch import load_file
 
+import shardline
 from support import BUILD, ROOT, free_port, on_ranks, run, torchrun
 
 GPT = [BUILD / "examples/train_gpt", "--layers=1", "--width=32", "--context=16", "--steps=40"]
@@ -194,3 +196,27 @@ def test_the_readmes_program_and_the_gpt_build_against_an_installed_shardline(tm
     losses = [float(word) for word in re.findall(r"loss (\S+)", run(tmp_path / "build/train").stdout)]
     assert losses[-1] < losses[0] / 2
     assert "shardline 0." in run(tmp_path / "prefix/bin/shardline", "--version").stdout
+
+
+def test_the_muon_example_learns():
+    output = run(*torchrun(2), ROOT / "examples/muon.py", "--steps=41").stdout
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert "['by tensor', 'fused']" in output and losses[-1] < losses[0] / 4
+
+
+@on_ranks(2)
+def test_the_port_in_the_manual_follows_ddp_and_each_resumes_from_the_other(tmp_path):
+    ours = re.search(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)[1]
+    ours = re.sub(r"dist\.(init|destroy)_process_group.*", "", ours)  # these ranks have a group
+    ddp = re.sub(r"shardline\.ShardedEngine.*# was ", "", ours)
+    figures = []
+    for index, scripts in enumerate([(ddp, ddp, ddp), (ours, ddp, ours)]):
+        (tmp_path / str(index)).mkdir(exist_ok=True)
+        os.chdir(tmp_path / str(index))
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            for script in scripts:
+                exec(script, {})
+                shardline.init().barrier()
+        figures.append([float(number) for number in re.findall(r"[\d.]+", output.getvalue())])
+    assert len(figures[0]) == (18 if shardline.init().rank == 0 else 0) and ddp != ours
+    assert figures[1] == pytest.approx(figures[0], abs=2e-5)

@@ -4,10 +4,12 @@ import gc
 import json
 import warnings
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import shardline
@@ -87,36 +89,27 @@ def test_optimizer_state_is_adopted_before_or_after_wrapping_and_closures_run():
 
 
 @on_ranks(1)
-def test_what_would_silently_do_nothing_raises_and_names_the_way():
-    engine = wrap(mlp())
-    squared(engine, 0, 0).backward()
-    with pytest.raises(RuntimeError, match="max_grad_norm"):
-        nn.utils.clip_grad_norm_(engine.parameters(), 1.0)
-    with pytest.raises(RuntimeError, match="max_grad_norm"):
-        engine.module[0].weight.grad.data.clamp_(-1, 1)
-    scaler = torch.amp.GradScaler(engine.world.device.type)
-    scaler.scale(squared(engine, 0, 0)).backward()
-    with pytest.raises(RuntimeError, match="precision"):
-        scaler.step(engine.optimizer)
-    with pytest.raises(shardline.Error, match=r"engine\.save"):
-        engine.optimizer.state_dict()
-    engine.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
-    with pytest.raises(ValueError, match="joined the optimizer"):
-        engine.step()
-
-
-@on_ranks(1)
 def test_bad_arguments_are_refused_by_name():
     model = mlp()
     for optimizer, options, phrase in (
         (torch.optim.LBFGS(model.parameters()), {}, "LBFGS"),
-        (adamw(model, amsgrad=True), {}, "amsgrad"),
+        (adamw(model), {"ignore": [nn.Tanh()]}, "engine.ignore"),
         (adamw(model), {"precision": "fp8"}, "fp32, bf16 or fp16"),
         (adamw(model), {"stage": 1.5}, "stage"),
         (adamw(model), {"timeout": 0}, "timeout"),
     ):
         with pytest.raises(ValueError, match=phrase):
             shardline.ShardedEngine(model, optimizer, **options)
+
+
+@on_ranks(1)
+def test_options_are_taken_as_people_write_them():
+    for precision in ("BF16", "bfloat16", torch.bfloat16):
+        model = mlp()
+        wrap(model, precision=precision, timeout=timedelta(minutes=1), ignore=None, bucket_bytes="64MB")
+        assert model[0].weight.dtype == torch.bfloat16
+    with pytest.warns(UserWarning, match='"25MB"'):
+        wrap(mlp(), bucket_bytes=25)
 
 
 class Recomputed(nn.Module):
@@ -172,6 +165,13 @@ def test_torch_compile_matches_one_process(overlap):
 
 
 @on_ranks(2)
+def test_inductor_matches_one_process():
+    torch._inductor.config.compile_threads = 1
+    assert_matches_one_process(mlp(), prepare=torch.compile, overlap="full")
+    assert torch._inductor.metrics.generated_kernel_count + counters["inductor"]["fxgraph_cache_hit"] > 0
+
+
+@on_ranks(2)
 def test_an_lstm_that_flattens_its_parameters_matches_one_process():
     class Recurrent(nn.LSTM):
         def forward(self, x):
@@ -213,7 +213,10 @@ def test_the_profile_reports_and_shows_in_torch_profiler(tmp_path):
         1,
     }
     held = engine.memory()
-    assert held.total == held.parameters + held.gradients + held.optimizer + held.scratch
+    weights = sum(parameter.nbytes for parameter in engine.parameters())
+    assert (held.parameters, held.gradients, held.optimizer) == pytest.approx(
+        (weights, weights / 2, weights), rel=0.1
+    )
     assert shardline.estimate(7.5e9, ranks=64, precision="bf16").parameters == pytest.approx(15e9, rel=1e-4)
 
 

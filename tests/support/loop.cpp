@@ -41,6 +41,18 @@ torch::optim::AdamW adamw(const std::vector<Tensor>& parameters) {
   return torch::optim::AdamW(parameters, torch::optim::AdamWOptions(1e-2).eps(1e-2).weight_decay(0.1));
 }
 
+Tensor* first_slot(Optimizer& optimizer, const Tensor& parameter) {
+  namespace optim = torch::optim;
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  optim::OptimizerParamState* state = found == optimizer.state().end() ? nullptr : found->second.get();
+  if (auto* adam = dynamic_cast<optim::AdamParamState*>(state)) return &adam->exp_avg();
+  if (auto* adamw = dynamic_cast<optim::AdamWParamState*>(state)) return &adamw->exp_avg();
+  if (auto* sgd = dynamic_cast<optim::SGDParamState*>(state)) return &sgd->momentum_buffer();
+  if (auto* rmsprop = dynamic_cast<optim::RMSpropParamState*>(state)) return &rmsprop->square_avg();
+  if (auto* adagrad = dynamic_cast<optim::AdagradParamState*>(state)) return &adagrad->sum();
+  return nullptr;
+}
+
 shardline::Options small_buckets(shardline::Options options) {
   if (options.bucket_bytes == 0) options.bucket_bytes = 512;
   return options;
@@ -154,4 +166,10 @@ void Loop::expect_matches_one_process(const shardline::World& world) const {
     EXPECT_NEAR(results[step].grad_norm(), norm, 5 * tolerance * (1 + norm)) << "step " << step;
   }
   expect_close(trained, weights_of(*reference), tolerance);
+  const auto reads_of = [](const Net& reader) {
+    std::map<std::string, Tensor> reads;
+    for (const Tensor& read : reader.seen) reads["read " + std::to_string(reads.size())] = read.cpu();
+    return reads;
+  };
+  expect_close(reads_of(*net), reads_of(*reference), 5 * tolerance);
 }

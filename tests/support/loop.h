@@ -35,6 +35,8 @@ class Net : public torch::nn::Module {
   /// Returns the loss. By default it runs every layer.
   Body body;
   bool into_bucket = false;  ///< Use shardline::linear.
+  /// What the test has read between the calls. A Loop compares these too.
+  std::vector<Tensor> seen;
 };
 
 Tensor loss_of(const Tensor& output);
@@ -44,6 +46,9 @@ using torch::optim::Optimizer;
 
 /// The large epsilon keeps Adam from hiding a gradient of the wrong scale.
 torch::optim::AdamW adamw(const std::vector<Tensor>& parameters);
+
+/// The first tensor of a parameter's state in any of LibTorch's optimizers, or null if it has none.
+Tensor* first_slot(Optimizer& optimizer, const Tensor& parameter);
 
 /// With buckets so small that a toy model spans several.
 shardline::Options small_buckets(shardline::Options options = {});

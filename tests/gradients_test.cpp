@@ -1,0 +1,171 @@
+// What users do to p.grad and to weights. differential_test.cpp mixes the reads and edits at random.
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "tests/support/everywhere.h"
+#include "tests/support/warnings.h"
+
+namespace {
+
+using shardline::Precision;
+using shardline::RankError;
+using shardline::World;
+
+class UserGradients : public Everywhere {};
+RUN_EVERYWHERE(UserGradients, On::native, On::sim);
+
+TEST_P(UserGradients, AreTheWeightedMeanWhateverTheLossScale) {
+  run([&](const World& world) {
+    for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::fp16}) {
+      loop.options.precision = precision;
+      const auto net = std::make_shared<Net>();
+      NetEngine engine = wrap(net, world, loop.options);
+      // Rank 0 gives 1/64 with a weight of 1, and rank 1 gives 5/64 with a weight of 3.
+      engine.backward((*net)["w1"].to(torch::kFloat).mul((1 + 4 * world.rank()) / 64.0).sum(),
+                      {.weight = 0.125 + 0.25 * world.rank()});
+      const Tensor gradient = (*net)["w1"].grad();
+      EXPECT_NEAR(gradient.norm().item<double>(), kWidth / 16.0, 1e-2);
+      EXPECT_TRUE(gradient.cpu().eq(1 / 16.0).all().item<bool>());
+      EXPECT_FALSE((*net)["w0"].grad().defined());
+    }
+  });
+}
+
+TEST_P(UserGradients, OneRankAloneMayTakeNorms) {
+  loop.before_step = [](Net& net, int) {
+    if (World::from_environment().rank() == 1) net.seen.push_back(net["w1"].grad().norm());
+  };
+  expect_match();
+}
+
+TEST_P(UserGradients, AnyOtherReadOnOneRankIsNamed) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    engine.backward(engine.forward(batch({world.rank()})));
+    expect_error<RankError>(
+        [&] { world.rank() == 0 ? void((*net)["w1"].grad().mean()) : void(engine.step()); },
+        {"w1.grad", "all ranks"});
+  });
+}
+
+TEST_P(UserGradients, EditsThatDifferBetweenRanksAreNamedBeforeAnythingChanges) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    const auto before = weights_of(*net);
+    engine.backward(engine.forward(batch({world.rank()})));
+    (*net)["w1"].grad().mul_(1 + world.rank());
+    expect_error<RankError>([&] { engine.step(); }, {"rank 1", "gradients"});
+    expect_close(weights_of(*net), before, 0);
+  });
+}
+
+TEST_P(UserGradients, AListOfStandInsAndOrdinaryTensorsIsZeroedWhole) {
+  loop.before_step = [](Net& net, int) {
+    net.seen.push_back(torch::ones({3}, net["w0"].device()));
+    at::_foreach_zero_({net["w1"].grad(), net.seen.back(), net["b2"].grad()});
+  };
+  expect_match();
+}
+
+TEST_P(UserGradients, GatheringManyWarnsOnce) {
+  run([&](const World& world) {
+    loop.options.bucket_bytes = 1 << 20;
+    const auto net = std::make_shared<Net>(4, 0, 512);
+    NetEngine engine = wrap(net, world, loop.options);
+    Warnings warnings;
+    for (int step = 0; step < 2; ++step) {
+      engine.backward(engine.forward(batch({world.rank(), step})));
+      for (const Tensor& parameter : net->parameters()) parameter.grad().mean();
+      engine.step();
+    }
+    EXPECT_EQ(warnings.count("has gathered"), 1);
+  });
+}
+
+struct ThrowsInBackward : torch::autograd::Function<ThrowsInBackward> {
+  static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) { return x.clone(); }
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 const torch::autograd::variable_list& /*gradients*/) {
+    throw std::runtime_error("out of memory");
+  }
+};
+
+TEST_P(UserGradients, AfterAPlainBackwardThrewOnOneRankTheRanksCanAgreeToGoOn) {
+  run([&](const World& world) {
+    const std::array nets{std::make_shared<Net>(), std::make_shared<Net>()};
+    for (const auto& net : nets) {
+      NetEngine engine = wrap(net, world, loop.options);
+      if (net == nets[0]) {
+        Tensor hidden = net->route({0, 1}, engine.place(batch({})));
+        if (world.rank() == 1) hidden = ThrowsInBackward::apply(hidden);
+        bool threw = false;
+        try {
+          loss_of(net->route({2, 3}, hidden)).backward();
+        } catch (const std::runtime_error&) {
+          threw = true;
+        }
+        EXPECT_TRUE(world.any(threw));
+        engine.optimizer().zero_grad();
+      }
+      train(engine, world.rank(), 0, 2);
+    }
+    expect_close(weights_of(*nets[0]), weights_of(*nets[1]), 0);
+  });
+}
+
+class UserWeights : public Everywhere {};
+RUN_EVERYWHERE(UserWeights, On::native, On::sim);
+
+TEST_P(UserWeights, SwappedOutForAForwardAndASaveComeBackWhole) {
+  const Scratch scratch;
+  run([&](const World& world) {
+    loop.options.precision = Precision::bf16;
+    const std::array nets{std::make_shared<Net>(), std::make_shared<Net>()};
+    std::vector<std::map<std::string, Tensor>> masters;
+    for (const auto& net : nets) {
+      NetEngine engine = wrap(net, world, loop.options);
+      train(engine, world.rank(), 0, 2);
+      if (net == nets[0]) {
+        std::vector<Tensor> kept;
+        for (const Tensor& parameter : net->parameters()) {
+          kept.push_back(parameter.data());
+          parameter.set_data(torch::zeros_like(parameter));
+        }
+        EXPECT_EQ(engine.forward(batch({})).item<float>(), 0.25);
+        engine.save(scratch / "run");
+        for (std::size_t p = 0; p < kept.size(); ++p) net->parameters()[p].set_data(kept[p]);
+      }
+      train(engine, world.rank(), 2, 4);
+      masters.push_back(engine.master_weights());
+    }
+    expect_close(masters[0], masters[1], 0);
+    EXPECT_EQ(masters[0]["w1"].scalar_type(), torch::kFloat);
+    EXPECT_FALSE(masters[0]["w1"].equal(weights_of(*nets[0])["w1"].to(torch::kFloat)));
+    EXPECT_TRUE(masters[0]["w1"].to(torch::kBFloat16).equal(weights_of(*nets[0])["w1"]));
+  });
+}
+
+TEST_P(UserWeights, WrittenOtherwiseOnOneRankAreNamed) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    if (world.rank() == 1) (*net)["w2"].detach().mul_(2);
+    expect_error<RankError>([&] { train(engine, world.rank(), 0, 1); }, {"w2", "rank 1"});
+  });
+}
+
+TEST_P(UserWeights, ABufferWrittenThroughDataGetsRankZerosValues) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    const Tensor average = net->register_buffer("average", torch::zeros({3}));
+    NetEngine engine = wrap(net, world, loop.options);
+    for (int step = 1; step <= 2; ++step) {
+      average.data().add_(1 + world.rank());
+      train(engine, world.rank(), 0, 1);
+      EXPECT_EQ(average.mean().item<float>(), step);
+    }
+  });
+}
+
+}  // namespace
