@@ -37,10 +37,32 @@ class SlowGroup final : public Group {
   double seconds_per_byte_;
 };
 
+/// Fetching weights takes as long as it would on the link.
+class SlowMapper final : public Mapper {
+ public:
+  explicit SlowMapper(double seconds_per_byte) : seconds_per_byte_(seconds_per_byte) {}
+
+  [[nodiscard]] std::int64_t granularity() const override { return fast_->granularity(); }
+  Descriptor create(std::int64_t bytes) override { return fast_->create(bytes); }
+  View map(const std::vector<Piece>& pieces, Access access) override { return fast_->map(pieces, access); }
+  void copy(const View& to, const View& from) override {
+    const auto arrival = std::chrono::steady_clock::now() +
+                         std::chrono::duration<double>(seconds_per_byte_ * static_cast<double>(from.bytes()));
+    fast_->copy(to, from);
+    std::this_thread::sleep_until(arrival);
+  }
+
+ private:
+  std::unique_ptr<Mapper> fast_ = host_mapper();
+  double seconds_per_byte_;
+};
+
 class SlowBackend final : public Backend {
  public:
-  SlowBackend(std::shared_ptr<Backend> fast, double seconds_per_byte)
-      : fast_(std::move(fast)), seconds_per_byte_(seconds_per_byte) {}
+  SlowBackend(std::shared_ptr<Backend> fast, double seconds_per_byte, double fetch_seconds_per_byte)
+      : fast_(std::move(fast)),
+        seconds_per_byte_(seconds_per_byte),
+        fetch_seconds_per_byte_(fetch_seconds_per_byte) {}
 
   [[nodiscard]] c10::DeviceType type() const override { return fast_->type(); }
   [[nodiscard]] std::vector<std::string> visible_devices() const override { return {}; }
@@ -54,23 +76,30 @@ class SlowBackend final : public Backend {
                                     const GroupOptions& options) override {
     return std::make_unique<SlowGroup>(fast_->make_group(team, kernels, options), seconds_per_byte_);
   }
+  std::unique_ptr<Mapper> make_mapper(c10::Device /*device*/, bool /*offloaded*/) override {
+    return std::make_unique<SlowMapper>(fetch_seconds_per_byte_);
+  }
 
  private:
   std::shared_ptr<Backend> fast_;
   double seconds_per_byte_;
+  double fetch_seconds_per_byte_;
 };
 
 constexpr int kLayers = 48;
 constexpr std::int64_t kWidth = 256;
 constexpr int kSteps = 4;
 
-/// On a link that takes `ms` to reduce the model, and as long again to gather it.
-Trainer trainer_with(double ms, Overlap overlap) {
+constexpr std::int64_t kModelBytes = kLayers * kWidth * kWidth * sizeof(float);
+
+/// On a link that takes `ms` to reduce the model, as long again to gather it, and `fetch_ms` to fetch it
+/// once.
+Trainer trainer_with(double ms, Options options, double fetch_ms = 0) {
   Job& job = *world().job();
   const auto fast = job.backend;
-  job.backend = std::make_shared<SlowBackend>(fast, 1e-3 * ms / (kLayers * kWidth * kWidth * sizeof(float)));
-  Trainer trainer(std::make_shared<Stack>(kLayers, kWidth), 192,
-                  {.bucket_bytes = 2 * kWidth * kWidth * sizeof(float), .overlap = overlap});
+  job.backend = std::make_shared<SlowBackend>(fast, 1e-3 * ms / kModelBytes, 1e-3 * fetch_ms / kModelBytes);
+  options.bucket_bytes = 2 * kModelBytes / kLayers;
+  Trainer trainer(std::make_shared<Stack>(kLayers, kWidth), 192, options);
   job.backend = fast;
   return trainer;
 }
@@ -96,9 +125,9 @@ void overlap_on_a_simulated_link(benchmark::State& state) {
   if (!world().device().is_cpu()) return state.SkipWithError("the simulated link is for CPU ranks");
   const double link_ms = backward_ms() * static_cast<double>(state.range(0)) / 100;
   std::map<std::string, Trainer> trainers;
-  trainers.emplace("free", trainer_with(0, Overlap::backward));
+  trainers.emplace("free", trainer_with(0, {}));
   for (const Overlap overlap : {Overlap::none, Overlap::backward, Overlap::full}) {
-    trainers.emplace(name_of(overlap), trainer_with(link_ms, overlap));
+    trainers.emplace(name_of(overlap), trainer_with(link_ms, {.overlap = overlap}));
   }
   std::map<std::string, std::vector<Summary>> summaries;
   Rivals rivals;
@@ -122,5 +151,26 @@ void overlap_on_a_simulated_link(benchmark::State& state) {
   }
 }
 RACE(overlap_on_a_simulated_link, 7)->Arg(50)->Arg(100);
+
+/// Stage 3 through a cache of a sixth of the model, on a link where a step's fetches take half as long as its
+/// forward and backward.
+void fetching_on_a_simulated_link(benchmark::State& state) {
+  if (!world().device().is_cpu() || world().size() == 1)
+    return state.SkipWithError("needs several CPU ranks");
+  // Forward takes half as long as backward, and a step fetches the model twice, but for what stays in the
+  // cache.
+  const double fetch_ms = 1.5 * backward_ms() / 2 / (2 - 1.0 / 6);
+  Trainer trainer = trainer_with(0, {.stage = 3, .cache_bytes = kModelBytes / 6}, fetch_ms);
+  std::vector<Summary> summaries;
+  race(state, {{"steps", [&] {
+                  summaries.push_back(trainer.engine.profile([&] { trainer.steps(kSteps); }).summary());
+                }}});
+  std::ranges::sort(summaries, {}, &Summary::copy_overlap);
+  const Summary& median = summaries[summaries.size() / 2];
+  state.counters["fetching_hidden"] = median.copy_overlap;
+  state.counters["fetching_over_compute"] = median.copy_ms / median.compute_ms;
+  state.counters["models_fetched"] = median.uploaded_bytes / kModelBytes;
+}
+RACE(fetching_on_a_simulated_link, 9);
 
 }  // namespace

@@ -72,7 +72,10 @@ def fsdp2(model: Gpt, dtype: torch.dtype, stage: int) -> Step:
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for part in (*model.layers, model):
         fsdp.fully_shard(
-            part, mesh=mesh, reshard_after_forward=False, mp_policy=fsdp.MixedPrecisionPolicy(dtype)
+            part,
+            mesh=mesh,
+            reshard_after_forward=stage == 3 and part is not model,
+            mp_policy=fsdp.MixedPrecisionPolicy(dtype),
         )
     return plain_loop(model, model)
 
@@ -115,11 +118,14 @@ def ours_over_gloo(model: Gpt, dtype: torch.dtype, stage: int) -> Step:
 ENGINES: dict[str, tuple[Callable[[Gpt, torch.dtype, int], Step], int]] = {
     "shardline-2": (ours, 2),
     "shardline-1": (ours, 1),
+    "shardline-3": (ours, 3),
     "shardline-2-gloo": (ours_over_gloo, 2),
     "ddp": (ddp, 0),
     "fsdp2": (fsdp2, 2),
+    "fsdp2-3": (fsdp2, 3),
     "deepspeed-1": (deepspeed, 1),
     "deepspeed-2": (deepspeed, 2),
+    "deepspeed-3": (deepspeed, 3),
 }
 
 
@@ -135,6 +141,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     resting = kilobytes("VmRSS")
     model = Gpt()
     count = sum(parameter.numel() for parameter in model.parameters())
+    built = kilobytes("VmHWM")
     step = build(model, torch.bfloat16 if options.precision == "bf16" else torch.float32, stage)
     batch = torch.randint(VOCABULARY, (options.tokens // CONTEXT, CONTEXT + 1))
     times = []
@@ -142,7 +149,9 @@ def measure(name: str, options: argparse.Namespace) -> None:
         start = time.perf_counter()
         step(batch)
         times.append(1e3 * (time.perf_counter() - start))
-    worst = torch.tensor([statistics.median(times[2:]), 1024 * (kilobytes("VmHWM") - resting) / count])
+    # Pages that the ranks share are resident in each of them, and count once.
+    peak = max(built, kilobytes("VmHWM") - kilobytes("RssShmem") * (1 - 1 / dist.get_world_size()))
+    worst = torch.tensor([statistics.median(times[2:]), 1024 * (peak - resting) / count])
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print("\nmeasured", json.dumps(worst.tolist()), flush=True)

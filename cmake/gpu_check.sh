@@ -32,17 +32,23 @@ sanitize() {
 }
 gpt() { $build/examples/train_gpt --devices cuda --steps 200 "$@" | grep -E '^(training|step 200|held-out)'; }
 
+check "stage 3's mapping of memory, between two ranks on one card" \
+  bash -c "$build/bin/shardline doctor --ranks 2 --devices 0 --share-devices | tee /dev/stderr | grep -c 'read each other' | grep -qx 2"
 check "kernels against the CPU's" tests '*DeviceKernels*'
 # One rank uses NCCL. More use it too where each has a card, and otherwise share through the host.
 check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:Checkpoint.Version*'
 check "the same between NCCL ranks, over sockets where they share a card" tests \
-  '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*SixteenBitsStay*native*:Faults*native_rank2' nccl
+  '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*TwoHosts*native*:*SixteenBitsStay*native*:Faults*native_rank2' nccl
 check "collectives on every card" $build/bin/shardline doctor --devices cuda --ranks "$cards"
 PYTHONPATH=$build/python check "torch.distributed's device, and graph capture beside an engine" \
   "${PYTHON:-python3}" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node="$cards" \
   tests/python/gpu_check.py
 for precision in fp32 bf16 fp16; do
   check "GPT in $precision over NCCL" gpt --ranks "$cards" --precision $precision --overlap full
+done
+for offload in none optimizer all; do
+  check "GPT in stage 3 with offload=$offload" \
+    gpt --ranks $((cards > 1 ? cards : 2)) --share-devices --precision bf16 --stage 3 --offload $offload
 done
 SHARDLINE_TRANSPORT=gloo check "GPT on two ranks sharing a card over Gloo" \
   gpt --ranks 2 --devices 0 --share-devices --precision bf16

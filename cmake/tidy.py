@@ -45,7 +45,9 @@ def main() -> None:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         compiled = Path(entry["file"])
         is_unity = compiled.name.startswith("unity_")
-        for source in map(Path, re.findall(r'#include "(.+)"', compiled.read_text())) if is_unity else [compiled]:
+        for source in (
+            map(Path, re.findall(r'#include "(.+)"', compiled.read_text())) if is_unity else [compiled]
+        ):
             if source.suffix == ".cpp" and not source.is_relative_to(build):
                 folders[str(source.parent.relative_to(ROOT))].append(entry | {"file": str(source)})
     with ThreadPoolExecutor(jobs) as pool:

@@ -33,7 +33,8 @@ set_source_files_properties(backend/cpu_backend.cpp PROPERTIES COMPILE_OPTIONS -
 target_link_libraries(shardline PUBLIC shardline::torch
   PRIVATE $<BUILD_INTERFACE:shardline_kernels> $<BUILD_INTERFACE:shardline_internals>)
 if(SHARDLINE_WITH_CUDA)
-  target_sources(shardline PRIVATE backend/cuda_backend.cpp comm/nccl_communicator.cpp comm/nccl_group.cpp)
+  target_sources(shardline PRIVATE
+    backend/cuda_backend.cpp backend/cuda_mappers.cpp comm/nccl_communicator.cpp comm/nccl_group.cpp)
   target_link_libraries(shardline PRIVATE
     $<BUILD_INTERFACE:shardline_cuda_kernels> $<BUILD_INTERFACE:shardline::cuda_libraries>)
 else()

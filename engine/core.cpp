@@ -229,6 +229,7 @@ void Core::decide(const StepOptions& options, const StepReport& agreed, const st
 void Core::update(const StepOptions& options) {
   const auto watch_weights = c10::make_scope_exit([&] { edit_check_.watch(); });
   const std::function<void(int)> publish = [&](int bucket) { parameters_->publish(bucket); };
+  parameters_->begin_update();
   try {
     for (const int o : chosen(options)) {
       ShardedOptimizer& optimizer = optimizers_[o];
@@ -244,9 +245,11 @@ void Core::update(const StepOptions& options) {
       optimizer.attributes().show();
     }
   } catch (...) {
+    if (!team_.watchdog().failed()) parameters_->end_update();
     parameters_->wait_at_use();  // an earlier optimizer's gathers are under way
     throw;
   }
+  parameters_->end_update();
   options_.overlap == Overlap::full ? parameters_->wait_at_use() : parameters_->wait_for_all();
 }
 

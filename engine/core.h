@@ -54,7 +54,9 @@ class Core {
                const std::string& advice = {});
   /// Collective, within at_rest(). Throws on all ranks if an exception ended the last update half way on any.
   void require_whole_step();
-  /// Within at_rest(), before `work` writes master weights and state.
+  /// The same for `work` that replaces the weights, which may therefore differ between the ranks.
+  void to_load(const char* call, const std::function<void(TrainingState&)>& work);
+  /// Collective, within to_load(), before `work` writes master weights and state.
   void begin_load();
   /// Collective, after it has: shows the model and the optimizers the new values, and clears the gradients.
   void end_load(const TrainingState& state);
@@ -92,9 +94,12 @@ class Core {
 
   // core_wrapping.cpp
   [[nodiscard]] Inventory take_inventory(const std::string& call);
-  void wrap();
+  /// Collective. Throws unless every tensor will get values, and the host has room for what is offloaded.
+  [[nodiscard]] InitialValues check_before_wrapping();
+  void require_offload_room() const;
+  void wrap(InitialValues& initial);
   /// Collective. Gives the parameters that the table has gained their places in all the stores.
-  void grow();
+  void grow(InitialValues& initial);
   [[nodiscard]] std::uint64_t membership() const;
   /// Collective if the optimizers have gained parameters.
   void take_in_new_parameters();
@@ -102,6 +107,10 @@ class Core {
   [[nodiscard]] bool any_optimized(const std::function<bool(const at::Tensor&)>& is_wanted) const;
   /// Collective. Takes in what the user has done to the optimizers' state.
   void take_state_edits(const Call& call);
+
+  // core_state.cpp
+  void come_to_rest(const Call& call);
+  [[nodiscard]] TrainingState training_state();
 
   // core.cpp
   /// Throws if the engine cannot be used any more.
@@ -129,9 +138,11 @@ class Core {
   std::int64_t id_;
   /// The ranks that the state is partitioned over.
   Team team_;
+  Topology topology_;
   ParameterTable table_;
   DeviceContext device_;
   Communicator comm_;
+  Offloader offloader_;
   std::shared_ptr<ShardGatherer> gatherer_;
   std::unique_ptr<ParameterStore> parameters_;
   std::unique_ptr<GradientStore> gradient_store_;

@@ -10,27 +10,55 @@ void Core::at_rest(const char* call, const std::function<void(TrainingState&)>& 
                    const std::string& advice) {
   const auto entered = enter(call);
   const PlainModes plain;
+  come_to_rest({call, options_.timeout, advice});
+  edit_check_.verify_now(EditCheck::Among::all);
+  edit_check_.watch();
+  // With nothing between them, these two only bring the user's edits into the shards.
+  parameters_->begin_update();
+  parameters_->end_update();
+  TrainingState state = training_state();
+  work(state);
+}
+
+void Core::to_load(const char* call, const std::function<void(TrainingState&)>& work) {
+  const auto entered = enter(call);
+  const PlainModes plain;
+  come_to_rest({call, options_.timeout});
+  edit_check_.verify_now(EditCheck::Among::frozen);  // a checkpoint may lack them
+  TrainingState state = training_state();
+  work(state);
+}
+
+void Core::come_to_rest(const Call& call) {
   parameters_->wait_for_all();
-  const Call first{call, options_.timeout, advice};
-  team_.together(first, [&] { check_placement(); });
+  team_.together(call, [&] { check_placement(); });
   take_in_new_parameters();
-  take_state_edits(first);
+  take_state_edits(call);
   for (ShardedOptimizer& optimizer : optimizers_) {
     optimizer.rule().synchronize();
     optimizer.attributes().show();
   }
-  TrainingState state{*model_,
-                      optimizers_,
-                      guard_.registry(),
-                      table_,
-                      masters_,
-                      control_,
-                      comm_,
-                      *job_,
-                      options_,
-                      {.steps = earlier_steps_ + steps_, .weight_unit = control_.weight_unit()},
-                      background_save_};
-  work(state);
+}
+
+TrainingState Core::training_state() {
+  // Partitioned weights that are written stay whole until they are stored, so that happens often.
+  const auto wrote_frozen = [this, waiting = std::int64_t{0}](std::int64_t bytes) mutable {
+    if ((waiting += bytes) < table_.plan().bucket_bytes()) return;
+    waiting = 0;
+    parameters_->begin_update();
+  };
+  return {*model_,
+          optimizers_,
+          guard_.registry(),
+          table_,
+          masters_,
+          control_,
+          comm_,
+          *job_,
+          options_,
+          {.steps = earlier_steps_ + steps_, .weight_unit = control_.weight_unit()},
+          background_save_,
+          wrote_frozen};
 }
 
 void Core::require_whole_step() {
@@ -48,10 +76,13 @@ void Core::begin_load() {
   grad_attributes_.take_edits();
   grad_attributes_.clear();
   rebind_parameters();
+  parameters_->begin_update();
 }
 
 void Core::end_load(const TrainingState& state) {
+  parameters_->begin_update();
   for (int b = 0; b < table_.plan().bucket_count(); ++b) parameters_->publish(b);
+  parameters_->end_update();
   parameters_->wait_for_all();
   table_.mark_changed(std::vector<bool>(table_.count(), true));
   edit_check_.watch();
@@ -114,6 +145,7 @@ Memory Core::memory() const {
   unmanaged_.count(memory);
   gradients_.count(memory);
   state_.count(memory);
+  offloader_.count(memory);
   for (const ShardedOptimizer& optimizer : optimizers_) optimizer.rule().count(memory);
   memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
   return memory;

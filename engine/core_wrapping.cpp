@@ -1,4 +1,7 @@
 // Takes parameters in: the optimizers' at wrapping, and those that join them later.
+#include <ATen/ops/randint.h>
+
+#include "engine/checkpoint/initial_weights.h"
 #include "engine/core.h"
 #include "engine/plan/stage.h"
 #include "engine/util/text.h"
@@ -18,7 +21,7 @@ void warn_if_ignored_ones_differ(const std::vector<Item>& items, const Options& 
   std::vector<const Item*> ignored;
   std::vector<at::Tensor> tensors;
   for (const Item& item : items) {
-    if (is_ignored(item.name, options.ignore))
+    if (is_ignored(item.name, options.ignore) && !item.tensor.is_meta())
       tensors.push_back(ignored.emplace_back(&item)->tensor.detach().contiguous());
   }
   if (const auto difference = first_difference(comm.team(), comm.call(), tensors)) {
@@ -46,14 +49,16 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       inventory_(take_inventory("ShardedEngine()")),
       id_(job->engines_made++),
       team_(job->team),
-      table_(team_, options_.bucket_bytes, inventory_->sharded),
+      topology_(Topology::of(*job, options_)),
+      table_(topology_.shards, options_.bucket_bytes, inventory_->sharded),
       device_(*job),
-      comm_(*job, team_, device_, options_, table_.plan().largest_bucket_bytes()),
+      comm_(*job, team_, device_, options_, table_.plan().largest_bucket_bytes(), topology_.shards),
+      offloader_(*job, options_, device_, comm_),
       gatherer_(std::make_shared<ShardGatherer>(table_, *device_.kernels, comm_)),
-      parameters_(whole_parameters(table_, *device_.kernels, comm_, *job->backend)),
+      parameters_(ParameterStore::make({*job, options_, topology_, table_, device_, comm_})),
       gradient_store_((sharding_of(options_.stage).gradients ? pooled_gradients : whole_gradients)(
-          table_, *device_.kernels, comm_)),
-      state_(table_, *device_.kernels),
+          table_, *device_.kernels, comm_, offloader_)),
+      state_(table_, *device_.kernels, offloader_),
       masters_(table_, *parameters_, state_, *device_.kernels),
       control_(*device_.kernels, comm_, loss_scaled_),
       reducer_(table_, *gradient_store_, *device_.kernels, *job->backend),
@@ -70,8 +75,15 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       leaf_check_(*model_, guard_),
       placer_(guard_, options_),
       audit_(guard_, options_.precision) {
+  InitialValues initial;
   try {
-    wrap();
+    initial = check_before_wrapping();
+  } catch (...) {
+    drain();
+    throw;
+  }
+  try {
+    wrap(initial);
   } catch (...) {
     team_.watchdog().fail("failed while wrapping the model: " + Failure::current().message);
     drain();
@@ -81,7 +93,54 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
 
 Core::~Core() { drain(); }
 
-void Core::wrap() {
+InitialValues Core::check_before_wrapping() {
+  // All ranks draw, so that their generators stay as they were to each other.
+  const std::int64_t seed =
+      options_.init ? at::randint(INT64_MAX, {}, at::TensorOptions(c10::kLong)).item<std::int64_t>() : 0;
+  InitialValues initial;
+  team_.together(comm_.call(), [&] {
+    require_offload_room();
+    if (team_.rank() == 0)
+      initial = {initial_weights(*model_, options_), inventory_.value(), *model_, options_, *job_,
+                 static_cast<std::uint64_t>(seed)};
+  });
+  options_.init = nullptr;
+  options_.weights.clear();
+  return initial;
+}
+
+void Core::require_offload_room() const {
+  const Sharding& offloads = offloader_.offloads();
+  if (!offloads.optimizer) return;
+  std::int64_t weights = 0;
+  std::int64_t shards = 0;
+  for (const Item& item : inventory_.value().unmanaged)
+    weights += item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
+  for (int b = 0; b < table_.plan().bucket_count(); ++b) {
+    const Bucket& bucket = table_.plan().bucket(b);
+    weights += bucket.bytes();
+    if (!table_.trainable(b)) continue;
+    OptimizerSource& source = *sources_[table_[bucket.slices.front().parameter].optimizer];
+    // Any other class works on copies of its weights and gradients, and usually keeps at least one slot.
+    const std::int64_t slots =
+        source.rule() == Rule::fused ? std::ssize(fused_slots(source.groups().front().hyper)) : 3;
+    shards += table_.plan().shard_size(b) *
+              (kernels::size_of(kernels::wide_of(bucket.dtype)) * (slots + (offloads.gradients ? 1 : 0)) +
+               kernels::residual_size_of(bucket.dtype));
+  }
+  const Member& own = job_->members[team_.rank()];
+  const std::int64_t ranks = std::ranges::count(job_->members, own.machine, &Member::machine);
+  const std::int64_t needed = ranks * shards + (offloads.parameters ? weights : 0);
+  if (const std::int64_t room = job_->backend->offload_room(); needed > room) {
+    throw Error(
+        text("offload=\"{}\" needs {} of host memory on {}, for its {} ranks, and {} is available.\nAsk for "
+             "more memory or more hosts, or offload less. `shardline plan` shows what each choice takes.",
+             name_of(options_.offload), bytes_text(static_cast<double>(needed)), own.host, ranks,
+             bytes_text(static_cast<double>(room))));
+  }
+}
+
+void Core::wrap(InitialValues& initial) {
   const Communicator::Entered entered(comm_, "ShardedEngine()");
   const PlainModes plain;
   job_->before_collective = &RunningBackward::finish_abandoned;
@@ -90,20 +149,23 @@ void Core::wrap() {
     parameter.tensor.mutable_grad().reset();
   }
   for (int o = 0; o < std::ssize(sources_); ++o) {
-    optimizers_.emplace_back(UpdateRule::Parts{*sources_[o], o, table_, *gradient_store_, masters_, state_,
-                                               control_, *device_.kernels, comm_, device_.timeline},
-                             gatherer_);
+    optimizers_.emplace_back(
+        UpdateRule::Parts{*sources_[o], o, table_, *gradient_store_, masters_, state_, control_,
+                          *device_.kernels, comm_, device_.timeline, offloader_},
+        gatherer_);
   }
   const Inventory inventory = *std::exchange(inventory_, std::nullopt);
   warn_if_ignored_ones_differ(inventory.sharded, options_, comm_);
-  unsharded_.place(without_those_of_other_engines(inventory.unmanaged), inventory.buffers);
+  std::vector<Item> unmanaged = without_those_of_other_engines(inventory.unmanaged);
+  edit_check_.add_frozen(parameters_->take_frozen(unmanaged, initial));
+  unsharded_.place(unmanaged, inventory.buffers, initial);
   tracker_ = std::make_shared<BackwardTracker>(
       id_, loss_scaled_,
       BackwardTracker::Parts{*job_, table_, *parameters_, reducer_, gradients_, grad_attributes_, unmanaged_,
                              comm_, device_.timeline,
                              [this](const auto& leaves) { leaf_check_.note_leaves(leaves); },
                              [this] { take_in_new_parameters(); }});
-  grow();
+  grow(initial);
   job_->backend->trim_memory();
   std::vector<bool> trainable;
   for (const Parameter& parameter : table_) trainable.push_back(parameter.tensor.requires_grad());
@@ -111,8 +173,9 @@ void Core::wrap() {
     optimizer.rule().prepare(optimizer.settings(), optimizer.own(trainable));
 }
 
-void Core::grow() {
-  parameters_->grow([&](int bucket, const View& master) { masters_.set(bucket, master); });
+void Core::grow(InitialValues& initial) {
+  offloader_.reserve(table_.plan());
+  parameters_->grow(initial, [&](int bucket, const View& master) { masters_.set(bucket, master); });
   gradients_.grow();
   tracker_->grow();
   edit_check_.watch();
@@ -171,7 +234,8 @@ void Core::take_in_new_parameters() {
     table_.add(items);
     comm_.reserve(table_.plan().largest_bucket_bytes());
     for (const Item& item : items) item.tensor.mutable_grad().reset();
-    grow();
+    InitialValues own;
+    grow(own);
     for (int i = 0; i < std::ssize(items); ++i) {
       if (gradients[i].defined()) gradients_.add(first + i, gradients[i]);
     }

@@ -18,7 +18,7 @@ class PythonWarnings {
   PythonWarnings() = default;
   PythonWarnings(const PythonWarnings&) = delete;
   PythonWarnings& operator=(const PythonWarnings&) = delete;
-  ~PythonWarnings() noexcept(false) {
+  ~PythonWarnings() noexcept(false) {  // NOLINT(bugprone-exception-escape): a warning may be an error
     if (std::uncaught_exceptions() > exceptions_) handler_.set_in_exception();
   }
 

@@ -43,7 +43,13 @@ void bind_options(py::module_& m) {
       .def_readwrite("timeout", &Options::timeout)
       .def_readwrite("ignore", &Options::ignore)
       .def_readwrite("audit_steps", &Options::audit_steps)
-      .def_readwrite("reduce_in_fp32", &Options::reduce_in_fp32);
+      .def_readwrite("reduce_in_fp32", &Options::reduce_in_fp32)
+      .def_property(
+          "offload", [](const Options& o) { return name_of(o.offload); },
+          [](Options& o, std::string_view name) { o.offload = parse_offload(name); })
+      .def_readwrite("cache_bytes", &Options::cache_bytes)
+      .def_readwrite("weights", &Options::weights)
+      .def_readwrite("init", &Options::init);
   m.def("parse_bytes", &parse_bytes);
 }
 

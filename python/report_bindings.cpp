@@ -24,9 +24,10 @@ void bind_reports(py::module_& m) {
       .def_readonly("optimizer", &Memory::optimizer)
       .def_readonly("scratch", &Memory::scratch)
       .def_readonly("total", &Memory::total)
+      .def_readonly("host", &Memory::host)
       .def("__repr__", [](const Memory& b) {
-        return text("Memory(parameters={}, gradients={}, optimizer={}, scratch={}, total={})", b.parameters,
-                    b.gradients, b.optimizer, b.scratch, b.total);
+        return text("Memory(parameters={}, gradients={}, optimizer={}, scratch={}, total={}, host={})",
+                    b.parameters, b.gradients, b.optimizer, b.scratch, b.total, b.host);
       });
   py::class_<Summary::Bucket>(m, "BucketSummary")
       .def_readonly("parameters", &Summary::Bucket::parameters)
@@ -47,6 +48,10 @@ void bind_reports(py::module_& m) {
       .def_readonly("slowest_rank", &Summary::slowest_rank)
       .def_readonly("buckets", &Summary::buckets)
       .def_readonly("advice", &Summary::advice)
+      .def_readonly("copy_ms", &Summary::copy_ms)
+      .def_readonly("copy_overlap", &Summary::copy_overlap)
+      .def_readonly("uploaded_bytes", &Summary::uploaded_bytes)
+      .def_readonly("downloaded_bytes", &Summary::downloaded_bytes)
       .def("table", &Summary::table)
       .def("__repr__", &Summary::table);
   py::class_<Profile>(m, "Profile")
@@ -54,8 +59,10 @@ void bind_reports(py::module_& m) {
       .def("write_trace", &Profile::write_trace, WithoutGil())
       .def("write_html", &Profile::write_html, WithoutGil());
   m.def("estimate", [](std::int64_t count, int ranks, int stage, const std::string& precision,
-                       std::int64_t bucket_bytes, double trainable) {
-    return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable});
+                       std::int64_t bucket_bytes, double trainable, const std::string& offload,
+                       std::int64_t cache_bytes, int ranks_per_host, bool on_cpu) {
+    return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable,
+                            parse_offload(offload), cache_bytes, ranks_per_host, on_cpu});
   });
 }
 

@@ -70,6 +70,15 @@ class PythonModel final : public ModelSource {
     return is_parameter ? Claim::orphaned_parameter : Claim::unknown;
   }
 
+  decltype(Options::init) initializer() override {
+    return [this](const std::string& name, const at::Tensor& tensor) {
+      adapter_.call<void>("initialize", name, tensor);
+    };
+  }
+  std::optional<std::string> name_for(const std::string& stored) override {
+    return adapter_.call<std::optional<std::string>>("name_for", stored);
+  }
+
   std::string random_state() override { return adapter_.call<std::string>("random_state"); }
   void set_random_state(const std::string& state) override { adapter_.call<void>("set_random_state", state); }
 

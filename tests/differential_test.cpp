@@ -152,7 +152,9 @@ std::vector<Habit> state_and_weight_habits(Net& net, Optimizer& optimizer) {
 Loop random_loop(int seed) {
   Dice dice{seed, 3};
   Loop loop;
-  loop.options.stage = 1 + dice.below(2);
+  loop.options.stage = 1 + dice.below(3);
+  loop.options.offload = static_cast<shardline::Offload>(dice.below(3));
+  loop.options.cache_bytes = dice.one_in(2) ? 0 : 256 << dice.below(6);
   loop.options.bucket_bytes = 32 << dice.below(9);
   loop.options.overlap = static_cast<shardline::Overlap>(dice.below(3));
   if (dice.one_in(2)) loop.options.max_grad_norm = 0.1;

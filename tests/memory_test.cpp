@@ -27,18 +27,25 @@ RUN_EVERYWHERE(Holdings, On::native, On::sim);
 TEST_P(Holdings, FollowTheFormulaAndTheEstimate) {
   run(
       [&](const World& world) {
+        // In bytes for each byte of the weights: whole weights and gradients, or a quarter of the weights.
         const bool whole = loop.options.stage == 1;
+        const double copies = std::array{2.0, 1.0, 0.25}.at(loop.options.stage - 1);
         for (const auto& [precision, formula] :
-             {std::pair(Precision::fp32, whole ? 8 + 8.0 / 4 : 4 + 12.0 / 4),
-              {Precision::bf16, (whole ? 4 : 2) + 14.0 / 4},
-              {Precision::fp16, (whole ? 4 : 2) + 16.0 / 4}}) {
+             {std::pair(Precision::fp32, 4 * copies + (whole ? 8.0 : 12.0) / 4),
+              {Precision::bf16, 2 * copies + 14.0 / 4},
+              {Precision::fp16, 2 * copies + 16.0 / 4}}) {
           const auto net = std::make_shared<Net>(40, 0, 128);
           NetEngine engine = wrap(
               net, world, {.stage = loop.options.stage, .precision = precision, .bucket_bytes = 64 << 10});
           train(engine, world.rank(), 0, 2);
           const Memory held = engine.memory();
-          const Memory guess =
-              shardline::estimate(count_of(*net), {4, loop.options.stage, precision, 64 << 10});
+          const Memory guess = shardline::estimate(count_of(*net), {.ranks = 4,
+                                                                    .stage = loop.options.stage,
+                                                                    .precision = precision,
+                                                                    .bucket_bytes = 64 << 10,
+                                                                    .on_cpu = world.device().is_cpu()});
+          // A GPU maps memory in units far larger than these buckets.
+          if (testing_gpu() && loop.options.stage == 3) continue;
           EXPECT_NEAR(static_cast<double>(held.total - held.scratch) / static_cast<double>(count_of(*net)),
                       formula, 0.02 * formula);
           if (!testing_gpu()) {  // there, each bucket's partial sums outweigh buckets this small
@@ -46,7 +53,7 @@ TEST_P(Holdings, FollowTheFormulaAndTheEstimate) {
           }
           if (world.device().type() == sim::kType) {
             EXPECT_NEAR(static_cast<double>(sim::allocated_bytes()) / static_cast<double>(held.total), 1,
-                        0.001);
+                        loop.options.stage == 3 ? 0.06 : 0.001);  // the cache is not always full
           }
         }
       },

@@ -83,7 +83,8 @@ TEST_P(Profiling, RecordsAllRanksAndHidesNothingWithoutOverlap) {
     std::set<std::pair<int, std::string>> seen;
     const auto trace = nlohmann::json::parse(read_file(scratch / "trace.json"));
     for (const auto& event : trace.at("traceEvents")) seen.emplace(event.at("pid"), event.value("cat", ""));
-    for (const char* kind : {"forward", "backward", "update", "wait", "reduce_scatter", "all_gather"}) {
+    for (const char* kind : {"forward", "backward", "update", "wait", "reduce_scatter",
+                             loop.options.stage == 3 ? "fence" : "all_gather"}) {
       EXPECT_TRUE(seen.contains({0, kind}) && seen.contains({1, kind})) << kind;
     }
   });

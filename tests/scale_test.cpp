@@ -23,7 +23,7 @@ double traffic_of(const Team& team, const std::function<void()>& work) {
 }
 
 void step_with_own_token_count(const Team& team) {
-  const StepReport agreed = agree(team, kStep, false, [&] {
+  const StepReport agreed = shardline::agree(team, kStep, false, [&] {
     StepReport own;
     own.gradients.present.assign(4000, true);
     own.gradients.counts.loss_weight = team.rank();

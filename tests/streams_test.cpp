@@ -136,9 +136,9 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
     train(engine, world.rank(), 0, 4);
     EXPECT_EQ(sim::take_races().size(), 0);
 
-    // The documented blind spot shows that the gather really is still under way.
+    // The documented blind spot shows that the gather really is still under way. Stage 3 has none.
     view.sum();
-    EXPECT_GT(sim::take_races().size(), 0);
+    EXPECT_EQ(sim::take_races().empty(), loop.options.stage == 3);
     engine.wait_for_parameters();
     view.sum();
   });

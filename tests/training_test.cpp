@@ -407,7 +407,7 @@ TEST(Refusals, NameWhatIsNotSupportedAndLoseNothing) {
       EXPECT_FALSE(optimizer.param_groups().empty());
     };
     refuses(optim::LBFGS(net->parameters()), {}, "LBFGS");
-    refuses(adamw(net->parameters()), {.stage = 3}, "stage");
+    refuses(adamw(net->parameters()), {.stage = 4}, "stage");
     refuses(adamw(net->parameters()), {.max_grad_norm = -1}, "max_grad_norm");
     refuses(adamw(Net().parameters()), {}, "none of this model's");
     expect_close(weights_of(*net), before, 0);

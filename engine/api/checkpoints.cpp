@@ -21,7 +21,7 @@ std::shared_ptr<BackgroundSave> save(Core& core, const std::filesystem::path& fo
 UserState load(Core& core, const std::filesystem::path& folder,
                const std::vector<std::string>& module_state_keys) {
   UserState user;
-  core.at_rest("load()", [&](TrainingState& state) {
+  core.to_load("load()", [&](TrainingState& state) {
     user = load_checkpoint(state, folder, module_state_keys, [&] { core.begin_load(); });
     core.end_load(state);
   });

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "engine/comm/group.h"
+#include "engine/device/mapper.h"
 #include "engine/device/streams.h"
+#include "engine/util/host_memory.h"
 
 namespace shardline {
 
@@ -19,6 +21,10 @@ class Backend {
   virtual std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) = 0;
   virtual std::unique_ptr<Group> make_group(const Team& team, Kernels& kernels,
                                             const GroupOptions& options) = 0;
+  /// For the device's own memory, or with `offloaded` for host memory that the device can address.
+  virtual std::unique_ptr<Mapper> make_mapper(c10::Device device, bool offloaded) = 0;
+  /// The bytes that all ranks of this host together can still offload.
+  [[nodiscard]] virtual std::int64_t offload_room() const { return available_host_memory(); }
 
   /// Hands memory that wrapping freed back to the system.
   virtual void trim_memory() {}

@@ -88,6 +88,9 @@ class CpuBackend final : public Backend {
                                     const GroupOptions& options) override {
     return host_group(team, options);
   }
+  std::unique_ptr<Mapper> make_mapper(c10::Device /*device*/, bool /*offloaded*/) override {
+    return host_mapper();
+  }
   void trim_memory() override { ::malloc_trim(0); }
   std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& sizes) override {
     return process_variable("SHARDLINE_RECYCLE_GRADIENTS") == "0" ? nullptr : recycle_cpu_gradients(sizes);

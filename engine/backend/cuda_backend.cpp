@@ -5,6 +5,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "engine/backend/backends.h"
+#include "engine/backend/cuda_mappers.h"
 #include "engine/comm/nccl_group.h"
 #include "engine/util/text.h"
 #include "kernels/cuda/kernels.h"
@@ -91,6 +92,9 @@ class CudaBackend final : public Backend {
                                     const GroupOptions& options) override {
     return options.network.shares_devices ? staged_group(team, kernels, options)
                                           : nccl_group(team, kernels, options);
+  }
+  std::unique_ptr<Mapper> make_mapper(c10::Device device, bool offloaded) override {
+    return offloaded ? pinned_mapper(device) : cuda_mapper(device);
   }
 
   void trim_memory() override { c10::cuda::CUDACachingAllocator::emptyCache(); }

@@ -12,8 +12,14 @@ void for_each_run(const std::vector<bool>& flags, c10::function_ref<void(int, in
   }
 }
 
-GradientStore::GradientStore(const ParameterTable& table, Kernels& kernels, Communicator& comm)
-    : table_(table), plan_(table.plan()), kernels_(kernels), comm_(comm), comm_done_(comm.make_event()) {}
+GradientStore::GradientStore(const ParameterTable& table, Kernels& kernels, Communicator& comm,
+                             Offloader& offloader)
+    : table_(table),
+      plan_(table.plan()),
+      kernels_(kernels),
+      comm_(comm),
+      offloader_(offloader),
+      comm_done_(comm.make_event()) {}
 
 void GradientStore::grow() {
   tiles_of_.resize(table_.count());
@@ -43,7 +49,10 @@ GradientStore::Buffer GradientStore::make_buffer(std::int64_t bytes) const {
 }
 
 View GradientStore::make_shard(const View& whole) {
-  return kernels_.allocate(kernels::wide_of(whole.dtype), whole.count / plan_.ranks());
+  const DType dtype = kernels::wide_of(whole.dtype);
+  const std::int64_t count = whole.count / plan_.ranks();
+  return offloader_.offloads().gradients ? offloader_.allocate(dtype, count)
+                                         : kernels_.allocate(dtype, count);
 }
 
 void GradientStore::ensure_shard(State& state, const View& whole) {
@@ -99,8 +108,12 @@ void GradientStore::reduce(int b) {
     if (!state.written[s]) kernels_.zero(claim({b, s}).view);
   }
   ensure_shard(state, whole);
-  comm_.reduce_scatter(b, whole, sum_into(b, state.tiles, state.holds == Shard::summed && !state.in_place),
-                       *state.whole->released);
+  Sum sum = sum_into(b, state.tiles, state.holds == Shard::summed && !state.in_place);
+  const Offloader::Batch batch = offloader_.prefetch(b, {{.home = sum.shard, .read = sum.add}});
+  sum.shard = batch.views.front();
+  offloader_.acquire(batch, Lane::comm);
+  comm_.reduce_scatter(b, whole, sum, *state.whole->released);
+  offloader_.release(batch, Lane::comm);
   release(*std::exchange(state.whole, nullptr));
   state.holds = Shard::summed;
   comm_busy_ = true;
@@ -111,6 +124,7 @@ void GradientStore::wait_for_comm() {
   comm_done_->record(Lane::comm);
   // Reduces write the shards and their tiles' norms, and sum_norms() reads those and writes the norms.
   comm_.wait(*comm_done_);
+  offloader_.finish();
 }
 
 const View& GradientStore::shard(int b) {
@@ -183,7 +197,9 @@ void GradientStore::discard(const std::vector<bool>& parameters) {
 }
 
 void GradientStore::count(Memory& memory) const {
-  for (const State& state : buckets_) memory.gradients += state.in_place ? 0 : state.shard.held_bytes();
+  for (const State& state : buckets_) {
+    if (!state.in_place) count_view(state.shard, memory, memory.gradients);
+  }
   for (const View* view : {&device_tiles_, &device_tiles_of_, &tile_norms_, &norms_})
     memory.scratch += view->held_bytes();
 }

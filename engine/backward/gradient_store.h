@@ -1,7 +1,6 @@
 #pragma once
 
-#include "engine/shard/communicator.h"
-#include "engine/shard/parameter_table.h"
+#include "engine/shard/offloader.h"
 
 namespace shardline {
 
@@ -11,7 +10,7 @@ class GradientStore {
  public:
   virtual ~GradientStore() = default;
 
-  /// Takes in the buckets that the plan has gained. Both lanes must be idle.
+  /// Takes in the buckets that the plan has gained. All lanes must be idle.
   virtual void grow();
   /// Whether a backward with this hint reduces its buckets as they fill.
   [[nodiscard]] virtual bool reduces(bool last) const = 0;
@@ -43,7 +42,7 @@ class GradientStore {
   /// Frees what the last step did not need.
   virtual void trim() {}
 
-  /// Adds to `gradients` and `scratch`.
+  /// Adds to `gradients`, `scratch` and `host`.
   virtual void count(Memory& memory) const;
 
  protected:
@@ -53,7 +52,7 @@ class GradientStore {
     std::unique_ptr<Event> released;  ///< When the last reduce that reads it ends.
   };
 
-  GradientStore(const ParameterTable& table, Kernels& kernels, Communicator& comm);
+  GradientStore(const ParameterTable& table, Kernels& kernels, Communicator& comm, Offloader& offloader);
   virtual Buffer& acquire(int bucket) = 0;
   virtual void release(Buffer& buffer) = 0;
   /// Called once for each bucket, with its whole gradient.
@@ -88,6 +87,7 @@ class GradientStore {
   const Plan& plan_;
   Kernels& kernels_;
   Communicator& comm_;
+  Offloader& offloader_;
   std::vector<State> buckets_;
   std::vector<kernels::Interval> tiles_;
   std::vector<kernels::Interval> tiles_of_;  ///< For each parameter.
@@ -101,10 +101,10 @@ class GradientStore {
 
 /// Keeps every bucket whole, so that micro-batches can add up without traffic.
 std::unique_ptr<GradientStore> whole_gradients(const ParameterTable& table, Kernels& kernels,
-                                               Communicator& comm);
+                                               Communicator& comm, Offloader& offloader);
 /// Keeps only its shards, and passes whole gradients through a small pool.
 std::unique_ptr<GradientStore> pooled_gradients(const ParameterTable& table, Kernels& kernels,
-                                                Communicator& comm);
+                                                Communicator& comm, Offloader& offloader);
 
 /// Calls `visit` with the start and length of each run of set flags.
 void for_each_run(const std::vector<bool>& flags, c10::function_ref<void(int first, int count)> visit);

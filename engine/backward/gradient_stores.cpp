@@ -8,8 +8,8 @@ namespace {
 
 class WholeGradients final : public GradientStore {
  public:
-  WholeGradients(const ParameterTable& table, Kernels& kernels, Communicator& comm)
-      : GradientStore(table, kernels, comm) {}
+  WholeGradients(const ParameterTable& table, Kernels& kernels, Communicator& comm, Offloader& offloader)
+      : GradientStore(table, kernels, comm, offloader) {}
 
   void grow() override {
     GradientStore::grow();
@@ -42,8 +42,8 @@ class WholeGradients final : public GradientStore {
 
 class PooledGradients final : public GradientStore {
  public:
-  PooledGradients(const ParameterTable& table, Kernels& kernels, Communicator& comm)
-      : GradientStore(table, kernels, comm) {}
+  PooledGradients(const ParameterTable& table, Kernels& kernels, Communicator& comm, Offloader& offloader)
+      : GradientStore(table, kernels, comm, offloader) {}
 
   void grow() override {
     GradientStore::grow();
@@ -95,13 +95,13 @@ class PooledGradients final : public GradientStore {
 }  // namespace
 
 std::unique_ptr<GradientStore> whole_gradients(const ParameterTable& table, Kernels& kernels,
-                                               Communicator& comm) {
-  return std::make_unique<WholeGradients>(table, kernels, comm);
+                                               Communicator& comm, Offloader& offloader) {
+  return std::make_unique<WholeGradients>(table, kernels, comm, offloader);
 }
 
 std::unique_ptr<GradientStore> pooled_gradients(const ParameterTable& table, Kernels& kernels,
-                                                Communicator& comm) {
-  return std::make_unique<PooledGradients>(table, kernels, comm);
+                                                Communicator& comm, Offloader& offloader) {
+  return std::make_unique<PooledGradients>(table, kernels, comm, offloader);
 }
 
 }  // namespace shardline

@@ -86,7 +86,7 @@ void Gradients::finish(const Call& call, std::uint64_t engine) {
     throw RankError(
         text("RankError on rank {}: {} on rank {} reached another engine than on rank 0.\nUse the engines "
              "in the same order on all ranks.",
-             table_.rank(), call.name, all.dissenter));
+             comm_.team().rank(), call.name, all.dissenter));
   }
   FlagReader(all.flags)(own);
   own.counts.loss_weight = all.sums.front();

@@ -4,7 +4,7 @@
 #include "engine/backward/leaf_hooks.h"
 #include "engine/backward/running_backward.h"
 #include "engine/backward/unmanaged_gradients.h"
-#include "engine/shard/parameter_store.h"
+#include "engine/weights/parameter_store.h"
 
 namespace shardline {
 

@@ -23,7 +23,7 @@ void average(const View& values, Kernels& kernels, Communicator& comm) {
     comm.reduce_scatter(-1, whole, sum, *done);
     // The division reads the sum.
     comm.wait(*done);
-    whole.shard(team.rank(), team.size()).tensor().copy_(sum.shard.tensor().div_(team.size()));
+    whole.shard(comm.position(), team.size()).tensor().copy_(sum.shard.tensor().div_(team.size()));
     comm.all_gather(-1, whole, *done);
     // The copy reads the other ranks' shards.
     comm.wait(*done);
@@ -80,7 +80,9 @@ void UnmanagedGradients::drop() {
 
 void UnmanagedGradients::count(Memory& memory) const {
   for (const Item& item : parameters_) {
-    if (!owner_of(item.tensor)) memory.parameters += item.tensor.numel() * item.tensor.element_size();
+    // One that has a watcher is in some engine's store.
+    if (watcher_of(item.tensor) == nullptr)
+      memory.parameters += item.tensor.numel() * item.tensor.element_size();
   }
 }
 

@@ -20,6 +20,8 @@ struct TrainingState {
   const Options& options;
   RunProgress progress;
   std::shared_ptr<BackgroundSave>& background_save;  ///< The engine's latest, if any.
+  /// Collective, in a load. Tells the engine that all ranks have written this many bytes to a frozen weight.
+  std::function<void(std::int64_t bytes)> wrote_frozen;
 
   [[nodiscard]] const Team& team() const { return comm.team(); }
   /// Its rule() has the parameter's state: layout(), slot() and reset().

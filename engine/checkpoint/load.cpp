@@ -69,6 +69,8 @@ class Loader {
         fill_parameter(*entry.parameter, tensor);
       } else if (tensor.weight) {
         fill_whole(entry.tensor, *tensor.weight);
+        if (!entry.saved.is_buffer && !is_ignored(entry.name, state_.options.ignore))
+          state_.wrote_frozen(static_cast<std::int64_t>(entry.tensor.nbytes()));
       }
     }
     const bool scaled = state_.options.precision == Precision::fp16;

@@ -13,12 +13,6 @@
 namespace shardline {
 namespace {
 
-std::vector<NamedTensor> persistent_tensors(const Registry& registry) {
-  std::vector<NamedTensor> all = registry.parameters;
-  std::ranges::copy_if(registry.buffers, std::back_inserter(all), &NamedTensor::persistent);
-  return all;
-}
-
 LazyTensor lazy_view(const std::string& name, const at::Tensor& tensor) {
   require_storable(name, tensor);
   return {tensor.scalar_type(), tensor.sizes().vec(), [tensor] { return tensor; }};
@@ -52,8 +46,16 @@ void require_convertible(const LazyTensor& stored, const NamedTensor& target,
   }
 }
 
-LoadedWeights copy_weights(StateDict state, const std::vector<NamedTensor>& targets,
-                           const std::filesystem::path& source, const WeightsRequest& request) {
+}  // namespace
+
+std::vector<NamedTensor> persistent_tensors(const Registry& registry) {
+  std::vector<NamedTensor> all = registry.parameters;
+  std::ranges::copy_if(registry.buffers, std::back_inserter(all), &NamedTensor::persistent);
+  return all;
+}
+
+LoadedWeights match_weights(StateDict& state, const std::vector<NamedTensor>& targets,
+                            const std::filesystem::path& source, const WeightsRequest& request) {
   LoadedWeights result;
   for (const std::string& key : request.module_state_keys) {
     if (auto payload = state.take_module_state(key)) result.module_states[key] = std::move(*payload);
@@ -64,13 +66,14 @@ LoadedWeights copy_weights(StateDict state, const std::vector<NamedTensor>& targ
   Shapes theirs;
   std::set<const void*> supplied;
   for (const NamedTensor& target : targets) {
-    require_storable(target.name, target.tensor);
+    if (!target.tensor.is_meta()) require_storable(target.name, target.tensor);
     const auto found = state.tensors.find(target.name);
     if (found == state.tensors.end()) continue;
     require_convertible(found->second, target, source);
     ours[target.name] = target.tensor.sizes().vec();
     theirs[target.name] = found->second.shape;
-    if (found->second.read || matches(target.tensor, found->second.dtype, found->second.digests)) {
+    if (found->second.read ||
+        (!target.tensor.is_meta() && matches(target.tensor, found->second.dtype, found->second.digests))) {
       supplied.insert(target.tensor.unsafeGetTensorImpl());
     } else if (request.strict && ours[target.name] == theirs[target.name]) {
       throw other_frozen_weight(source, target.name, target.tensor, found->second.dtype);
@@ -92,18 +95,10 @@ LoadedWeights copy_weights(StateDict state, const std::vector<NamedTensor>& targ
         ours, theirs, source,
         "Build the model as it was when saved, or turn strict off to load the names that match.");
   }
-
-  const at::NoGradGuard plain;
-  for (const NamedTensor& target : targets) {
-    const auto found = state.tensors.find(target.name);
-    if (found != state.tensors.end() && found->second.read) target.tensor.copy_(found->second.read());
-  }
   std::ranges::copy_if(request.module_state_keys, std::back_inserter(result.missing_keys),
                        [&](const std::string& key) { return !result.module_states.contains(key); });
   return result;
 }
-
-}  // namespace
 
 void as_checkpoint_error(std::string_view where, const std::function<void()>& work) {
   try {
@@ -119,7 +114,9 @@ void as_checkpoint_error(std::string_view where, const std::function<void()>& wo
 void require_storable(const std::string& name, const at::Tensor& tensor) {
   if (!tensor.defined()) throw Error(text("{} is an undefined tensor.", name));
   if (tensor.is_meta())
-    throw Error(text("{} is on the meta device, so it has no values. Give it memory first.", name));
+    throw Error(
+        text("{} is on the meta device, so it has no values. Give it memory first, or wrap it with weights.",
+             name));
   if (tensor.layout() != c10::kStrided || tensor.is_nested() ||
       tensor.key_set().has(c10::DispatchKey::Python) || dtype_name(tensor.scalar_type()).empty()) {
     throw Error(
@@ -207,7 +204,15 @@ LoadedWeights read_weights(const Registry& registry, const std::filesystem::path
   as_checkpoint_error("", [&] {
     BackgroundSave::join_all();
     const std::filesystem::path path = source_path(source);
-    result = copy_weights(read_state_dict(path), persistent_tensors(registry), path, request);
+    StateDict state = read_state_dict(path);
+    const std::vector<NamedTensor> targets = persistent_tensors(registry);
+    for (const NamedTensor& target : targets) require_storable(target.name, target.tensor);
+    result = match_weights(state, targets, path, request);
+    const at::NoGradGuard plain;
+    for (const NamedTensor& target : targets) {
+      const auto found = state.tensors.find(target.name);
+      if (found != state.tensors.end() && found->second.read) target.tensor.copy_(found->second.read());
+    }
   });
   return result;
 }

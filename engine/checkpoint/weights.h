@@ -27,6 +27,11 @@ struct LoadedWeights {
 LoadedWeights read_weights(const Registry& registry, const std::filesystem::path& source,
                            const WeightsRequest& request = {});
 
+/// The checks of read_weights() alone. It gives the tensors of `state` the model's names.
+LoadedWeights match_weights(StateDict& state, const std::vector<NamedTensor>& targets,
+                            const std::filesystem::path& source, const WeightsRequest& request);
+std::vector<NamedTensor> persistent_tensors(const Registry& registry);
+
 void require_storable(const std::string& name, const at::Tensor& tensor);
 
 using Shapes = std::map<std::string, std::vector<std::int64_t>>;

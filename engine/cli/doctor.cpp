@@ -5,10 +5,14 @@
 
 #include "engine/cli/commands.h"
 #include "engine/cli/flags.h"
+#include "engine/plan/stage.h"
 #include "engine/shard/communicator.h"
+#include "engine/shard/topology.h"
 #include "engine/util/clock.h"
 #include "engine/util/environment.h"
+#include "engine/util/failure.h"
 #include "engine/util/text.h"
+#include "engine/weights/shared_blocks.h"
 #include "engine/world/launcher.h"
 #include "shardline/errors.h"
 #include "shardline/world.h"
@@ -56,10 +60,29 @@ class Checkup {
     check("broadcast", [&] { comm_.broadcast(whole_); }, whole_, pattern_);
     return text("{} of fp32 over {}, best of {}:\n", bytes_text(static_cast<double>(whole_.bytes())),
                 comm_.transport(), kRounds) +
-           table_text(rows_);
+           table_text(rows_) + check_mapping();
   }
 
  private:
+  /// A job that needs no stage 3 is healthy without it, so a failure here is only reported.
+  std::string check_mapping() {
+    std::string report;
+    for (const bool offloaded : {false, true}) {
+      if (offloaded && job_.device.is_cpu()) break;
+      report += offloaded ? "stage 3 with offload=\"all\": " : "stage 3: ";
+      try {
+        const Team sharers =
+            Topology::of(job_, {.stage = kLastStage, .timeout = comm_.call().timeout}).sharers;
+        SharedBlocks(sharers, job_.backend->make_mapper(job_.device, offloaded), job_.device, comm_).prove();
+        report += text("the {} ranks of each host read each other's memory\n", sharers.size());
+      } catch (const std::exception&) {
+        if (job_.team.watchdog().failed()) throw;
+        report += "NOT AVAILABLE. " + Failure::current().message + "\n";
+      }
+    }
+    return report;
+  }
+
   /// Each rank contributes the pattern plus its rank: small whole numbers, whose sums are exact.
   void check(const std::string& name, const std::function<void()>& collective, const View& result,
              const at::Tensor& expected) {

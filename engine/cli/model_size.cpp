@@ -1,5 +1,6 @@
 #include "engine/cli/model_size.h"
 
+#include <algorithm>
 #include <numeric>
 #include <ranges>
 
@@ -77,16 +78,20 @@ Footprint ModelSize::footprint(const EstimateOptions& options) const {
   const DType dtype = dtype_of(options.precision);
   // Which tensors are trained is not known, so the same share of each is taken to be.
   std::vector<TensorSpec> trained;
+  std::vector<TensorSpec> frozen;
   std::int64_t trained_count = 0;
   for (const std::int64_t elements : parameters) {
     trained.push_back({std::llround(static_cast<double>(elements) * options.trainable), dtype});
+    frozen.push_back({elements - trained.back().count, dtype});
     trained_count += trained.back().count;
   }
   const Plan plan(trained, options.ranks, options.bucket_bytes);
-  Footprint result{estimate(plan, options.stage), 0, traffic_bytes(plan)};
-  const std::int64_t untrained_bytes = (count() - trained_count) * kernels::size_of(dtype) + other_bytes;
-  result.held.parameters += untrained_bytes;
-  result.held.total += untrained_bytes;
+  const std::int64_t largest_weight = largest_gradient > 0 ? std::ranges::max(parameters) : 0;
+  Footprint result{estimate(plan, Plan(frozen, 1, options.bucket_bytes),
+                            largest_weight * kernels::size_of(dtype), options),
+                   0, traffic_bytes(plan)};
+  result.held.parameters += other_bytes;
+  result.held.total += other_bytes;
   const std::int64_t largest =
       options.trainable < 1 ? std::min(largest_gradient, trained_count) : largest_gradient;
   result.backward = largest * kernels::size_of(dtype);

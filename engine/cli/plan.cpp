@@ -7,6 +7,7 @@
 #include "engine/cli/commands.h"
 #include "engine/cli/flags.h"
 #include "engine/cli/model_size.h"
+#include "engine/plan/stage.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -27,34 +28,56 @@ std::string count_text(std::int64_t count) {
   return std::to_string(count);
 }
 
-Candidates candidates_for(EstimateOptions options, const std::string& precision) {
+/// Empty texts leave the choice open. Offload is slowest, so it comes last, and only if it may be used.
+Candidates candidates_for(EstimateOptions options, const std::string& precision, int stage,
+                          const std::string& offload, bool may_offload) {
   Candidates all;
-  for (const Precision each : {Precision::fp32, Precision::bf16, Precision::fp16}) {
-    if (!precision.empty() && parse_precision(precision) != each) continue;
-    options.precision = each;
-    for (options.stage = 0; options.stage <= 2; ++options.stage) all.push_back(options);
+  for (const Offload placed : {Offload::none, Offload::optimizer, Offload::all}) {
+    if (offload.empty() ? placed != Offload::none && !may_offload : parse_offload(offload) != placed)
+      continue;
+    options.offload = placed;
+    for (const Precision each : {Precision::fp32, Precision::bf16, Precision::fp16}) {
+      if (!precision.empty() && parse_precision(precision) != each) continue;
+      options.precision = each;
+      for (options.stage = placed == Offload::none ? 0 : 1; options.stage <= kLastStage; ++options.stage) {
+        if (stage == 0 || options.stage == stage) all.push_back(options);
+      }
+    }
   }
   return all;
 }
 
+/// The memory that a rank may use.
+struct Room {
+  std::int64_t device = 0;
+  std::int64_t host = INT64_MAX;  ///< For all ranks of a host.
+
+  [[nodiscard]] bool holds(const Footprint& need, const EstimateOptions& options) const {
+    return need.peak() <= device && need.held.host <= host / std::min(options.ranks, options.ranks_per_host);
+  }
+};
+
 std::vector<std::string> row_for(const EstimateOptions& options) {
+  const std::string offload =
+      options.offload == Offload::none ? "" : text(", offload {}", name_of(options.offload));
   return {std::string(name_of(options.precision)),
-          options.stage == 0 ? "unsharded" : text("stage {}", options.stage)};
+          options.stage == 0 ? "unsharded" : text("stage {}{}", options.stage, offload)};
 }
 
 std::string settings_text(const EstimateOptions& options) {
-  return text("stage={}, precision=\"{}\"", options.stage, name_of(options.precision));
+  return text("stage={}, precision=\"{}\"{}", options.stage, name_of(options.precision),
+              options.offload == Offload::none ? "" : text(", offload=\"{}\"", name_of(options.offload)));
 }
 
 void print_memory(const ModelSize& model, const Candidates& candidates) {
   Rows rows{{"precision", "sharding", "parameters", "gradients", "optimizer", "model state", "scratch",
-             "total", "sent per step", "peak"}};
+             "total", "sent per step", "peak", "offloaded"}};
   for (const EstimateOptions& options : candidates) {
     const Footprint need = model.footprint(options);
     const Memory& m = need.held;
     rows.push_back(row_for(options));
     for (const std::int64_t bytes : {m.parameters, m.gradients, m.optimizer, m.total - m.scratch, m.scratch,
-                                     m.total, need.sent, need.peak()}) {
+                                     m.total, need.sent, need.peak(), m.host}) {
       rows.back().push_back(size_text(bytes));
     }
   }
@@ -69,28 +92,33 @@ void print_memory(const ModelSize& model, const Candidates& candidates) {
                 "it.\n\n");
 }
 
-void print_largest(std::int64_t memory, const Candidates& candidates) {
+void print_largest(const Room& room, const Candidates& candidates) {
   Rows rows{{"precision", "sharding", "largest model"}};
   for (const EstimateOptions& options : candidates) {
     std::int64_t fits = 0;
-    for (std::int64_t too_many = memory / 2 + 1; too_many - fits > std::max<std::int64_t>(1, fits >> 14);) {
+    // Without a limit on host memory, offload has no largest model, so the search stops at a round number.
+    constexpr std::int64_t kTooMany = 10'000'000'000'000;
+    std::int64_t too_many = 2;
+    while (too_many < kTooMany && room.holds({estimate(too_many, options)}, options))
+      fits = std::exchange(too_many, std::min(kTooMany, 4 * too_many));
+    while (too_many - fits > std::max<std::int64_t>(1, fits >> 14)) {
       const std::int64_t count = (fits + too_many) / 2;
-      (estimate(count, options).total <= memory ? fits : too_many) = count;
+      (room.holds({estimate(count, options)}, options) ? fits : too_many) = count;
     }
     rows.push_back(row_for(options));
     rows.back().push_back(count_text(fits));
   }
-  std::cout << text("Parameters that fit in {} for each of {} ranks, with Adam:\n\n", size_text(memory),
+  std::cout << text("Parameters that fit in {} for each of {} ranks, with Adam:\n\n", size_text(room.device),
                     candidates.front().ranks)
             << table_text(rows) << "\n";
 }
 
 /// The fewest ranks, beyond those of `options`, on which the model fits.
-std::optional<int> ranks_needed(const ModelSize& model, std::int64_t memory, EstimateOptions options) {
+std::optional<int> ranks_needed(const ModelSize& model, const Room& room, EstimateOptions options) {
   constexpr int kMostRanks = 1 << 16;
   const auto fits_on = [&](int ranks) {
     options.ranks = ranks;
-    return model.footprint(options).peak() <= memory;
+    return room.holds(model.footprint(options), options);
   };
   int too_few = options.ranks;
   int enough = too_few;
@@ -105,35 +133,43 @@ std::optional<int> ranks_needed(const ModelSize& model, std::int64_t memory, Est
   return enough;
 }
 
-void print_answer(const ModelSize& model, std::int64_t memory, Candidates candidates) {
+void print_answer(const ModelSize& model, const Room& room, Candidates candidates) {
   std::erase_if(candidates, [](const EstimateOptions& options) { return options.stage == 0; });
   const auto peak = [&](const EstimateOptions& options) { return model.footprint(options).peak(); };
-  const auto lightest =
-      std::ranges::find_if(candidates, [&](const auto& options) { return peak(options) <= memory; });
+  const auto lightest = std::ranges::find_if(
+      candidates, [&](const auto& options) { return room.holds(model.footprint(options), options); });
   if (lightest != candidates.end()) {
     std::cout << text("Will it fit? yes, with {}. These lightest settings peak at {}, and leave {}.\n",
                       settings_text(*lightest), size_text(peak(*lightest)),
-                      size_text(memory - peak(*lightest)));
+                      size_text(room.device - peak(*lightest)));
     return;
   }
   const EstimateOptions smallest = std::ranges::min(candidates, {}, peak);
   std::cout << text("Will it fit? no. Even {} peaks at {}, and there is room for {}.\n",
-                    settings_text(smallest), size_text(peak(smallest)), size_text(memory));
+                    settings_text(smallest), size_text(peak(smallest)), size_text(room.device));
+  if (const std::int64_t offloaded = model.footprint(smallest).held.host; offloaded > 0)
+    std::cout << text("It also needs {} of host memory for each rank.\n", size_text(offloaded));
   std::optional<EstimateOptions> fewest;
   for (EstimateOptions options : candidates) {
-    options.ranks = ranks_needed(model, memory, options).value_or(0);
+    options.ranks = ranks_needed(model, room, options).value_or(0);
     if (options.ranks > 0 && (!fewest || options.ranks < fewest->ranks)) fewest = options;
   }
   std::cout << (fewest ? text("It fits on {} ranks with {}.\n", fewest->ranks, settings_text(*fewest))
-                       : "More ranks do not help, since each holds all the weights.\n");
+                       : "More ranks do not help, since each host holds all the weights.\n");
+  if (smallest.offload == Offload::none) std::cout << "Give --host-memory to consider offload.\n";
+}
+
+std::int64_t memory_size(const std::string& flag, std::string_view whose, const std::string& typed) {
+  const std::int64_t bytes = parse_bytes(flag, typed);
+  if (bytes < 1000 || bytes > 10'000'000'000'000) {
+    throw std::invalid_argument(
+        text("{} is one {}'s, from 1kB to 10TB with its unit, not '{}'", flag, whose, printable(typed)));
+  }
+  return bytes;
 }
 
 std::int64_t room_on_device(const std::string& memory, const std::string& reserve) {
-  const std::int64_t capacity = parse_bytes("--memory", memory);
-  if (capacity < 1000 || capacity > 10'000'000'000'000) {
-    throw std::invalid_argument(
-        text("--memory is one device's, from 1kB to 10TB with its unit, not '{}'", printable(memory)));
-  }
+  const std::int64_t capacity = memory_size("--memory", "device", memory);
   if (reserve.empty()) return capacity;
   const std::int64_t reserved = parse_bytes("--reserve", reserve);
   if (reserved < 1000 || reserved >= capacity) {
@@ -152,7 +188,12 @@ int plan_command(const Arguments& arguments) {
   std::string trainable = "100%";
   std::string precision;
   std::string reserve;
+  std::string offload;
+  std::string cache;
+  std::string host_memory;
+  std::int64_t stage = 0;
   std::int64_t ranks = 1;
+  std::int64_t ranks_per_host = EstimateOptions().ranks_per_host;
   Flags flags("shardline plan",
               "Predicts memory and traffic for each rank. With both --params and --memory, it says whether "
               "the model fits.");
@@ -164,7 +205,13 @@ int plan_command(const Arguments& arguments) {
       .add("--bucket-bytes", bucket, "bucket size, such as 64MB; by default it follows the model")
       .add("--trainable", trainable, "the share of the parameters that is trained, or their count")
       .add("--precision", precision, "consider only fp32, bf16 or fp16")
-      .add("--reserve", reserve, "memory to keep free for activations, such as 20GB");
+      .add("--reserve", reserve, "memory to keep free for activations, such as 20GB")
+      .add("--stage", stage, 0, kLastStage, "consider only this stage; 0 considers all")
+      .add("--offload", offload, "consider only none, optimizer or all")
+      .add("--host-memory", host_memory, "memory of one host, such as 1TB: also considers offload")
+      .add("--ranks-per-host", ranks_per_host, 1, 1024, "ranks that share one copy of the weights in stage 3")
+      .add("--cache-bytes", cache,
+           "stage 3's cache of weights, such as 2GB; by default it follows the model");
   if (!flags.parse(arguments)) return 0;
   if (params.empty() && memory.empty()) {
     throw std::invalid_argument("give --params or --memory; see shardline plan --help");
@@ -174,9 +221,12 @@ int plan_command(const Arguments& arguments) {
   const Candidates candidates =
       candidates_for({.ranks = static_cast<int>(ranks),
                       .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket),
-                      .trainable = parse_share("--trainable", trainable, model.count())},
-                     precision);
-  const std::int64_t room = memory.empty() ? 0 : room_on_device(memory, reserve);
+                      .trainable = parse_share("--trainable", trainable, model.count()),
+                      .cache_bytes = cache.empty() ? 0 : parse_bytes("--cache-bytes", cache),
+                      .ranks_per_host = static_cast<int>(ranks_per_host)},
+                     precision, static_cast<int>(stage), offload, !host_memory.empty());
+  const Room room{memory.empty() ? 0 : room_on_device(memory, reserve),
+                  host_memory.empty() ? INT64_MAX : memory_size("--host-memory", "host", host_memory)};
   if (!params.empty()) print_memory(model, candidates);
   if (!memory.empty()) print_largest(room, candidates);
   if (!params.empty() && !memory.empty()) print_answer(model, room, candidates);

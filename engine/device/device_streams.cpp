@@ -2,6 +2,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <array>
 #include <mutex>
 
 #include "engine/device/streams.h"
@@ -23,13 +24,39 @@ constexpr Flag timing_flag() {
   }
 }
 
+/// The engine's own streams. Each is taken from torch's pool when its lane is first used.
+class OwnStreams {
+ public:
+  explicit OwnStreams(c10::Device device) : device_(device) {}
+
+  c10::Stream operator[](Lane lane) {
+    if (lane == Lane::compute) return current_stream(device_);
+    const std::scoped_lock lock(mutex_);
+    std::optional<c10::Stream>& stream = streams_.at(static_cast<std::size_t>(lane));
+    // High priority, so that a collective is scheduled ahead of the compute it should hide behind.
+    if (!stream) stream = c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_, true);
+    return *stream;
+  }
+
+  void synchronize() {
+    for (const std::optional<c10::Stream>& stream : streams_) {
+      if (stream) stream->synchronize();
+    }
+  }
+
+ private:
+  c10::Device device_;
+  std::mutex mutex_;
+  std::array<std::optional<c10::Stream>, kLanes> streams_;
+};
+
 class DeviceEvent final : public Event {
  public:
-  DeviceEvent(c10::Stream comm, bool timed)
-      : comm_(comm), event_(comm.device_type(), timed ? timing_flag() : c10::EventFlag::PYTORCH_DEFAULT) {}
+  DeviceEvent(std::shared_ptr<OwnStreams> lanes, c10::DeviceType type, bool timed)
+      : lanes_(std::move(lanes)), event_(type, timed ? timing_flag() : c10::EventFlag::PYTORCH_DEFAULT) {}
 
-  void record(Lane lane) override { event_.record(stream(lane)); }
-  void block(Lane lane) override { event_.block(stream(lane)); }
+  void record(Lane lane) override { event_.record((*lanes_)[lane]); }
+  void block(Lane lane) override { event_.block((*lanes_)[lane]); }
   [[nodiscard]] bool done() const override { return event_.query(); }
   void synchronize() override { event_.synchronize(); }
 
@@ -38,33 +65,33 @@ class DeviceEvent final : public Event {
   }
 
  private:
-  [[nodiscard]] c10::Stream stream(Lane lane) const {
-    return lane == Lane::comm ? comm_ : current_stream(comm_.device());
-  }
-
-  c10::Stream comm_;
+  std::shared_ptr<OwnStreams> lanes_;
   c10::Event event_;
 };
 
 class DeviceStreams final : public Streams {
  public:
-  // High priority, so that a collective is scheduled ahead of the compute it should hide behind.
   explicit DeviceStreams(c10::Device device)
-      : comm_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true)),
+      : lanes_(std::make_shared<OwnStreams>(device)),
         compute_(current_stream(device)),
         handover_(device.type()) {}
 
   std::unique_ptr<Event> make_event(bool timed) override {
-    return std::make_unique<DeviceEvent>(comm_, timed);
+    return std::make_unique<DeviceEvent>(lanes_, compute_.device_type(), timed);
   }
 
-  void enqueue(std::function<void()> work) override {
-    const c10::StreamGuard on_comm(comm_);
+  void enqueue(Lane lane, std::function<void()> work) override {
+    const c10::StreamGuard on_lane((*lanes_)[lane]);
     work();
   }
 
+  void note_use(const c10::DataPtr& memory) override {
+    c10::impl::VirtualGuardImpl(compute_.device_type())
+        .recordDataPtrOnStream(memory, (*lanes_)[Lane::compute]);
+  }
+
   void follow() override {
-    const c10::Stream current = current_stream(comm_.device());
+    const c10::Stream current = (*lanes_)[Lane::compute];
     if (current == compute_) return;
     handover_.record(compute_);
     // Hooks and step() may run on different streams, and they write the same buckets.
@@ -75,7 +102,7 @@ class DeviceStreams final : public Streams {
   void drain() noexcept override {
     try {
       // The allocator knows only the stream that memory was allocated on, and reuses it at once.
-      comm_.synchronize();
+      lanes_->synchronize();
       compute_.synchronize();
     } catch (const c10::Error&) {
       return;  // the device has failed or the process is ending, so nothing runs any more
@@ -83,7 +110,7 @@ class DeviceStreams final : public Streams {
   }
 
  private:
-  c10::Stream comm_;
+  std::shared_ptr<OwnStreams> lanes_;
   c10::Stream compute_;
   c10::Event handover_;
 };

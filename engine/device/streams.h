@@ -1,7 +1,7 @@
-// The two lanes of a rank, and the events that order them.
+// The lanes of a rank, and the events that order them.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <c10/core/Allocator.h>
 
 #include <cstdint>
 #include <functional>
@@ -9,8 +9,10 @@
 
 namespace shardline {
 
-/// `compute` is whichever stream is current for the caller. `comm` is the engine's own.
-enum class Lane : std::uint8_t { compute, comm };
+/// `compute` is whichever stream is current for the caller. The others are the engine's own: for collectives,
+/// for copies into the device's memory, and for copies out of it.
+enum class Lane : std::uint8_t { compute, comm, upload, download };
+constexpr std::size_t kLanes = 4;
 
 /// A point in a lane. It can be recorded again, and counts as done before it is first recorded.
 class Event {
@@ -30,15 +32,17 @@ class Streams {
  public:
   virtual ~Streams() = default;
   virtual std::unique_ptr<Event> make_event(bool timed) = 0;
-  /// Puts `work` on the comm lane. It may run later, on another thread.
-  virtual void enqueue(std::function<void()> work) = 0;
+  /// Puts `work` on one of the engine's lanes. It may run later, on another thread.
+  virtual void enqueue(Lane lane, std::function<void()> work) = 0;
+  /// Tells the allocator that compute uses `memory`, which another stream may have allocated.
+  virtual void note_use(const c10::DataPtr& memory) = 0;
   /// Makes the caller's stream the compute lane, after all that the previous one was given.
   virtual void follow() = 0;
-  /// Waits on the host until both lanes are idle.
+  /// Waits on the host until all lanes are idle.
   virtual void drain() noexcept = 0;
 };
 
-/// The CPU: compute is the calling thread, and comm a worker. `poll` is called during and after
+/// The CPU: compute is the calling thread, and each other lane a worker. `poll` is called during and after
 /// each wait, and may throw to end it.
 std::unique_ptr<Streams> thread_streams(std::function<void()> poll);
 

@@ -1,3 +1,4 @@
+#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -43,9 +44,9 @@ class Worker {
   }
 
   /// Ends, since every job ends once the watchdog has reported a fault.
-  void drain() {
+  void wait_quietly(std::uint64_t ticket) {
     std::unique_lock lock(mutex_);
-    finished_.wait(lock, [&] { return completed_ == submitted_; });
+    finished_.wait(lock, [&] { return completed_ >= ticket; });
   }
 
   void run() {
@@ -88,14 +89,49 @@ class Worker {
   bool stopping_ = false;
 };
 
+/// A worker for each lane but compute, which starts when the lane is first used.
+class Workers {
+ public:
+  explicit Workers(std::function<void()> poll) : poll_(std::move(poll)) {}
+
+  std::shared_ptr<Worker> operator[](Lane lane) {
+    const std::scoped_lock lock(mutex_);
+    auto& [worker, thread] = started_.at(static_cast<std::size_t>(lane));
+    if (!worker) {
+      worker = std::make_shared<Worker>(poll_);
+      thread = std::thread([running = worker] { running->run(); });
+    }
+    return worker;
+  }
+
+  void drain() {
+    for (const auto& [worker, thread] : started_) {
+      if (worker) worker->wait_quietly(worker->ticket());
+    }
+  }
+
+  void stop() {
+    for (auto& [worker, thread] : started_) {
+      if (!worker) continue;
+      worker->stop();
+      thread.join();
+    }
+  }
+
+ private:
+  std::function<void()> poll_;
+  std::mutex mutex_;
+  std::array<std::pair<std::shared_ptr<Worker>, std::thread>, kLanes> started_;
+};
+
 class ThreadEvent final : public Event {
  public:
-  ThreadEvent(std::shared_ptr<Worker> worker, bool timed)
-      : worker_(std::move(worker)), seconds_(timed ? std::make_shared<double>() : nullptr) {}
+  ThreadEvent(std::shared_ptr<Workers> workers, bool timed)
+      : workers_(std::move(workers)), seconds_(timed ? std::make_shared<double>() : nullptr) {}
 
   void record(Lane lane) override {
-    if (lane == Lane::compute) {
-      ticket_ = 0;
+    worker_ = lane == Lane::compute ? nullptr : (*workers_)[lane];
+    if (!worker_) {
       if (seconds_) *seconds_ = seconds_now();
     } else if (seconds_) {
       ticket_ = worker_->submit([seconds = seconds_] { *seconds = seconds_now(); });
@@ -105,13 +141,15 @@ class ThreadEvent final : public Event {
   }
 
   void block(Lane lane) override {
-    // The worker needs no wait: compute has finished whatever it recorded.
-    if (lane == Lane::compute) synchronize();
+    if (lane == Lane::compute) return synchronize();
+    // Compute has finished whatever it recorded, so no worker need wait for that.
+    if (worker_)
+      (*workers_)[lane]->submit([other = worker_, ticket = ticket_] { other->wait_quietly(ticket); });
   }
 
-  [[nodiscard]] bool done() const override { return worker_->reached(ticket_); }
+  [[nodiscard]] bool done() const override { return !worker_ || worker_->reached(ticket_); }
   void synchronize() override {
-    if (ticket_ > 0) worker_->wait(ticket_);
+    if (worker_) worker_->wait(ticket_);
   }
 
   [[nodiscard]] double milliseconds_until(const Event& later) const override {
@@ -119,31 +157,27 @@ class ThreadEvent final : public Event {
   }
 
  private:
-  std::shared_ptr<Worker> worker_;
+  std::shared_ptr<Workers> workers_;
+  std::shared_ptr<Worker> worker_;  ///< Of the lane that it was recorded on. Null for compute.
   std::shared_ptr<double> seconds_;
   std::uint64_t ticket_ = 0;
 };
 
 class ThreadStreams final : public Streams {
  public:
-  explicit ThreadStreams(std::function<void()> poll)
-      : worker_(std::make_shared<Worker>(std::move(poll))), thread_([this] { worker_->run(); }) {}
-
-  ~ThreadStreams() override {
-    worker_->stop();
-    thread_.join();
-  }
+  explicit ThreadStreams(std::function<void()> poll) : workers_(std::make_shared<Workers>(std::move(poll))) {}
+  ~ThreadStreams() override { workers_->stop(); }
 
   std::unique_ptr<Event> make_event(bool timed) override {
-    return std::make_unique<ThreadEvent>(worker_, timed);
+    return std::make_unique<ThreadEvent>(workers_, timed);
   }
-  void enqueue(std::function<void()> work) override { worker_->submit(std::move(work)); }
+  void enqueue(Lane lane, std::function<void()> work) override { (*workers_)[lane]->submit(std::move(work)); }
+  void note_use(const c10::DataPtr& /*memory*/) override {}
   void follow() override {}
-  void drain() noexcept override { worker_->drain(); }
+  void drain() noexcept override { workers_->drain(); }
 
  private:
-  std::shared_ptr<Worker> worker_;
-  std::thread thread_;
+  std::shared_ptr<Workers> workers_;
 };
 
 }  // namespace

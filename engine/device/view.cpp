@@ -40,12 +40,24 @@ View View::allocate(c10::Device device, DType dtype, std::int64_t count) {
   return of(at::empty({count}, at::TensorOptions(device).dtype(scalar_type(dtype))));
 }
 
-View View::part(std::int64_t offset, std::int64_t size) const {
-  TORCH_INTERNAL_ASSERT(offset >= 0 && size >= 0 && offset + size <= count);
-  return {storage, data + offset * kernels::size_of(dtype), size, dtype};
+View View::over(void* data, std::int64_t bytes, c10::Device device, std::shared_ptr<void> owner) {
+  c10::DataPtr pointer(
+      data, new std::shared_ptr<void>(std::move(owner)),
+      [](void* held) { delete static_cast<std::shared_ptr<void>*>(held); }, device);
+  return {{c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(pointer),
+           c10::GetAllocator(device.type()), false},
+          static_cast<std::byte*>(data),
+          bytes};
 }
 
-View View::as(DType other) const { return {storage, data, bytes() / kernels::size_of(other), other}; }
+View View::part(std::int64_t offset, std::int64_t size) const {
+  TORCH_INTERNAL_ASSERT(offset >= 0 && size >= 0 && offset + size <= count);
+  return {storage, data + offset * kernels::size_of(dtype), size, dtype, offloaded};
+}
+
+View View::as(DType other) const {
+  return {storage, data, bytes() / kernels::size_of(other), other, offloaded};
+}
 
 at::Tensor View::tensor() const {
   const std::int64_t offset = count > 0 ? data - static_cast<const std::byte*>(storage.data()) : 0;
@@ -60,6 +72,11 @@ at::Tensor tensor_over(c10::Storage storage, c10::ScalarType type, c10::IntArray
       at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(type));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
+}
+
+void set_data(const at::Tensor& tensor, const at::Tensor& data) {
+  if (!tensor.is_meta()) return tensor.set_data(data);
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
 }
 
 std::vector<std::int64_t> memory_order(const at::Tensor& tensor) {

@@ -15,11 +15,15 @@ struct View {
   std::byte* data = nullptr;
   std::int64_t count = 0;
   DType dtype = DType::byte;
+  /// Host memory that the device can address. Any kernel may use it, but slowly.
+  bool offloaded = false;
 
   /// All of a dense tensor, in memory order. Its dtype is `byte` unless the kernels know it.
   static View of(const at::Tensor& tensor);
   /// Uninitialised memory from torch's allocator.
   static View allocate(c10::Device device, DType dtype, std::int64_t count);
+  /// Bytes that `owner` keeps alive.
+  static View over(void* data, std::int64_t bytes, c10::Device device, std::shared_ptr<void> owner);
 
   [[nodiscard]] bool defined() const { return static_cast<bool>(storage); }
   [[nodiscard]] c10::Device device() const { return storage.device(); }
@@ -47,6 +51,9 @@ c10::ScalarType scalar_type(DType dtype);
 /// A tensor on `storage`, made without the dispatcher.
 at::Tensor tensor_over(c10::Storage storage, c10::ScalarType type, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, std::int64_t offset = 0);
+
+/// Tensor::set_data(), also for a tensor on the meta device.
+void set_data(const at::Tensor& tensor, const at::Tensor& data);
 
 /// A dense tensor's dimensions, from the outermost in memory to the innermost.
 std::vector<std::int64_t> memory_order(const at::Tensor& tensor);

@@ -1,6 +1,9 @@
 #include "engine/dispatch/dispatch.h"
 
+#include <pthread.h>
 #include <torch/library.h>
+
+#include <mutex>
 
 #include "shardline/errors.h"
 
@@ -23,6 +26,8 @@ struct KeyAccess : c10::TensorImpl {
 };
 
 std::atomic<void (*)()> error_translator = nullptr;
+/// Held while a storage's Watched is read or replaced.
+std::mutex repointing;
 
 /// Whether the operator looks only at its operands' shapes, dtypes and devices.
 bool needs_no_values(const c10::OperatorHandle& op) {
@@ -42,31 +47,39 @@ bool is_view(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments
          std::ranges::none_of(arguments, &c10::IValue::isDevice);
 }
 
+bool may_write(const c10::OperatorHandle& op, std::size_t argument) {
+  const c10::AliasInfo* alias = op.schema().arguments()[argument].alias_info();
+  // The schemas of torch.distributed's collectives do not say what they write.
+  return (alias != nullptr && alias->isWrite()) || op.operator_name().name.starts_with("c10d::");
+}
+
 void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   const auto run = [&] {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
   };
   Watcher* without_values = nullptr;
+  bool skips_views = false;
   std::vector<std::pair<Watcher*, bool>> uses;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       Watcher* watcher = watcher_of(tensor);
       if (watcher == nullptr) return;
       if (!watcher->has_values()) without_values = watcher;
-      const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
-      uses.emplace_back(watcher, alias != nullptr && alias->isWrite());
+      skips_views = skips_views || !watcher->sees_views();
+      uses.emplace_back(watcher, may_write(op, i));
     });
   }
   if (!uses.empty() && needs_no_values(op)) {
     uses.clear();
-  } else if (without_values != nullptr) {
+  } else if (skips_views) {
     if (is_view(op, arguments)) return run();
-    if (without_values->answer(op, *stack)) return;
+    if (without_values != nullptr && without_values->answer(op, *stack)) return;
   }
   // The operators that this one is made of have the same operands, so they need no second look.
   const c10::impl::ExcludeDispatchKeyGuard once(kKey);
-  for (const auto& [watcher, writes] : uses) watcher->before_use(op, writes);
+  c10::SmallVector<std::shared_ptr<void>> leases;
+  for (const auto& [watcher, writes] : uses) leases.push_back(watcher->before_use(op, writes));
   if (const CallContext* context = CallContext::current(); context && context->inspector) {
     context->inspector->inspect(op, arguments, run);
   } else {
@@ -103,12 +116,15 @@ std::shared_ptr<CallContext> nested_context(Inspector* inspector, std::optional<
 }  // namespace
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  // A forked loader's worker must not inherit the lock from a thread that it does not have.
+  ::pthread_atfork([] { repointing.lock(); }, [] { repointing.unlock(); }, [] { repointing.unlock(); });
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&hook>());
 }
 
 Watcher* watcher_of(const at::Tensor& tensor) {
   if (!tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python)) return nullptr;
   const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  const std::scoped_lock lock(repointing);
   const auto* watched = data.cast_context<Watched>(&delete_watched);
   return watched != nullptr ? watched->watcher.get() : nullptr;
 }
@@ -122,6 +138,12 @@ c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher)
   // Resizable like any tensor's storage, which deepcopy and set_ rely on.
   return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(view.bytes()),
           watched_memory(view, std::move(watcher)), view.storage.allocator(), true};
+}
+
+void repoint_watched(c10::StorageImpl& storage, c10::DataPtr memory) {
+  const std::scoped_lock lock(repointing);
+  // Unlike the storage's own setters, this leaves a watch for writes in place. The old memory goes on return.
+  std::swap(storage._mutable_data_ptr_no_checks(), memory);
 }
 
 void refuse_pointers(c10::StorageImpl& storage, const char* message) {

@@ -14,13 +14,14 @@ namespace shardline {
 class Watcher {
  public:
   virtual ~Watcher() = default;
-  /// False while the memory does not hold the tensor's values. Operators that need none, such as
-  /// views, then run without before_use().
+  /// Whether an operator that only makes a view needs before_use().
+  [[nodiscard]] virtual bool sees_views() const { return has_values(); }
+  /// False while the memory does not hold the tensor's values.
   [[nodiscard]] virtual bool has_values() const { return true; }
   /// For a watcher without values: may compute the operator in place of its kernel.
   virtual bool answer(const c10::OperatorHandle& /*op*/, torch::jit::Stack& /*stack*/) { return false; }
-  /// May throw.
-  virtual void before_use(const c10::OperatorHandle& op, bool writes) = 0;
+  /// May throw. The result is kept until the operator has been launched.
+  virtual std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) = 0;
 };
 
 /// Null if the tensor's memory has none.
@@ -29,6 +30,9 @@ Watcher* watcher_of(const at::Tensor& tensor);
 /// A pointer to `view` that keeps it and `watcher` alive. `device` is for a view that is undefined.
 c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher,
                             c10::Device device = c10::kCPU);
+
+/// Gives a watched storage other memory, also while another thread's operator looks for its watcher.
+void repoint_watched(c10::StorageImpl& storage, c10::DataPtr memory);
 
 /// Makes every request for a pointer into `storage` throw `message`, or none if that is null.
 void refuse_pointers(c10::StorageImpl& storage, const char* message);

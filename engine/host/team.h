@@ -26,6 +26,13 @@ class Team {
 
   /// The ranks that pass the same `color`, in the order that they have in this team.
   [[nodiscard]] Team split(const Call& call, int color) const;
+  /// The same ranks, of which this one has the number `rank`. Rank 0 must keep its number. The result is for
+  /// a Group: of the host collectives it has those in which no other number matters.
+  [[nodiscard]] Team renumbered(int rank) const {
+    Team same = *this;
+    same.rank_ = rank;
+    return same;
+  }
 
   /// Every rank's `value`, in rank order. Its bytes grow with the square of the ranks.
   template <class T>

@@ -12,12 +12,12 @@ namespace {
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
 
-void require_movable(const Item& item, const Job& job) {
-  if (item.tensor.is_meta()) {
+void require_movable(const Item& item, const Options& options, const Job& job) {
+  if (item.tensor.is_meta() && options.weights.empty() && !options.init) {
     throw PlacementError(placement_text(
         job.team.rank(), job.device,
-        text("model.{} is on meta, and has no values to move.\nMaterialise the model before wrapping "
-             "it, as with to_empty() and then loading its weights.",
+        text("model.{} is on meta, and has no values to move.\nPass weights, the files to fill the model "
+             "from, or init, to train from scratch.",
              item.name)));
   }
 }
@@ -42,8 +42,8 @@ void require_no_aliases(const Inventory& inventory) {
   for (const auto* items : {&inventory.sharded, &inventory.unmanaged, &inventory.buffers}) {
     for (const Item& item : *items) {
       const at::Tensor& t = item.tensor;
-      if (t.numel() == 0 || t.layout() != c10::kStrided || t.key_set().has(c10::DispatchKey::Python) ||
-          !t.is_non_overlapping_and_dense()) {
+      if (t.numel() == 0 || t.is_meta() || t.layout() != c10::kStrided ||
+          t.key_set().has(c10::DispatchKey::Python) || !t.is_non_overlapping_and_dense()) {
         continue;
       }
       const auto [at, fresh] = starts.try_emplace(View::of(t).data, &item, items == &inventory.sharded);
@@ -88,7 +88,7 @@ class Survey {
     for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o);
     sort_tensors(model.registry(true), options);
     for (const Item& item : inventory.sharded) {
-      require_movable(item, job);
+      require_movable(item, options, job);
       require_shardable(item);
       const Place& place = places_.at(item.tensor.unsafeGetTensorImpl());
       lines.push_back(text("{}, {} in group {}{}", line_for("parameter", item),
@@ -97,7 +97,7 @@ class Survey {
     }
     for (const auto* items : {&inventory.unmanaged, &inventory.buffers}) {
       for (const Item& item : *items) {
-        require_movable(item, job);
+        require_movable(item, options, job);
         lines.push_back(line_for(items == &inventory.buffers ? "buffer" : "parameter", item));
       }
     }

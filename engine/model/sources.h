@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "shardline/options.h"
+
 namespace shardline {
 
 struct NamedTensor {
@@ -37,6 +39,10 @@ class ModelSource {
   /// C++ cannot look into a class's members, so only Python answers these.
   virtual std::vector<LooseTensor> loose() { return {}; }
   virtual Claim claim(const at::Tensor& /*leaf*/) { return Claim::unknown; }
+  /// Fills a tensor as its module would by itself. Empty if the language has no such convention.
+  virtual decltype(Options::init) initializer() { return {}; }
+  /// The model's name for one that a file has, or nothing if that tensor is obsolete.
+  virtual std::optional<std::string> name_for(const std::string& stored) { return stored; }
   /// The state of the language's own random generators.
   virtual std::string random_state() { return ""; }
   virtual void set_random_state(const std::string& /*state*/) {}

@@ -40,17 +40,25 @@ class FusedRule final : public UpdateRule {
 
   void update(const Step& step) override {
     set_coefficients(step);
-    for (const int b : step.buckets) {
+    Offloader& offloader = parts_.offloader;
+    // Offloaded weights can be published only once they are home again.
+    const bool publishes_at_once = !offloader.offloads().parameters;
+    std::optional<Offloader::Batch> next;
+    for (std::size_t i = 0; i < step.buckets.size(); ++i) {
+      const int b = step.buckets[i];
+      const Offloader::Batch batch = next ? std::move(*next) : prefetch(b);
+      if (i + 1 < step.buckets.size()) next = prefetch(step.buckets[i + 1]);
+      offloader.acquire(batch, Lane::compute);
       {
-        const View& gradients = parts_.gradients.shard(b);
         const Timeline::Scope span(parts_.timeline, SpanKind::update, b);
-        kernels_.update({parts_.masters.working_weights(b), parts_.masters.residuals(b), gradients,
-                         parts_.state.find(b, slots_[0]),
-                         slots_.size() > 1 ? parts_.state.find(b, slots_[1]) : View(), segments_[b],
-                         coefficients_});
+        const std::vector<View>& v = batch.views;
+        kernels_.update({v[0], v[1], v[2], v[3], v[4], segments_[b], coefficients_});
       }
-      step.publish(b);  // it is gathered while the next is updated
+      offloader.release(batch, Lane::compute);
+      if (publishes_at_once) step.publish(b);  // it is gathered while the next is updated
     }
+    offloader.finish();
+    if (!publishes_at_once) std::ranges::for_each(step.buckets, step.publish);
     catch_up(false);
   }
 
@@ -95,6 +103,15 @@ class FusedRule final : public UpdateRule {
     std::shared_ptr<Outcome> outcome;
     std::vector<bool> parameters;
   };
+
+  /// The bucket's shards, in the order of UpdateOperands.
+  Offloader::Batch prefetch(int b) {
+    return parts_.offloader.prefetch(b, {{parts_.masters.working_weights(b)},
+                                         {parts_.masters.residuals(b)},
+                                         {.home = parts_.gradients.shard(b), .written = false},
+                                         {parts_.state.find(b, slots_[0])},
+                                         {slots_.size() > 1 ? parts_.state.find(b, slots_[1]) : View()}});
+  }
 
   void allocate_slots(int bucket) {
     for (const std::string& name : slots_)

@@ -11,7 +11,9 @@ void LocalRule::grow() {
 
 void LocalRule::count(Memory& memory) const {
   for (const ParameterState& state : local_) {
-    for (const auto& [name, slot] : state.slots) memory.optimizer += slot.numel() * slot.element_size();
+    for (const auto& [name, slot] : state.slots)
+      (parts_.offloader.offloads().optimizer ? memory.host : memory.optimizer) +=
+          slot.numel() * slot.element_size();
   }
 }
 
@@ -42,10 +44,21 @@ void LocalRule::allocate_local(int parameter, const StateLayout& layout,
   for (const auto& [name, whole] : layout.slots) {
     const TensorLayout local = local_layout(whole);
     state.slots[name] = at::empty_strided(local.sizes, strides_for(local.sizes, local.dim_order),
-                                          at::TensorOptions(parts_.kernels.device()).dtype(local.dtype))
+                                          at::TensorOptions(local_device()).dtype(local.dtype))
                             .zero_();
   }
   parts_.source.set_local_state(state);
+}
+
+c10::Device LocalRule::local_device() const {
+  return parts_.offloader.offloads().optimizer ? c10::Device(c10::kCPU) : parts_.kernels.device();
+}
+
+ShardedTensor LocalRule::read_on_device(ShardedTensor slot) const {
+  slot.read = [read = slot.read, device = parts_.kernels.device()](Run part) {
+    return read(part).to(device);
+  };
+  return slot;
 }
 
 StateLayout LocalRule::widened(int parameter, StateLayout layout) const {

@@ -15,6 +15,11 @@ class LocalRule : public UpdateRule {
   void count(Memory& memory) const override;
 
  protected:
+  /// Where the user's class runs. Offloaded, that is the CPU, since its one step needs all of its state at
+  /// once.
+  [[nodiscard]] c10::Device local_device() const;
+  /// For a slot that may be on the host.
+  [[nodiscard]] ShardedTensor read_on_device(ShardedTensor slot) const;
   /// For each parameter, what turns the sum in its shards into the clipped mean. Empty if the step is
   /// skipped.
   [[nodiscard]] static std::vector<double> gradient_scales(const Step& step);

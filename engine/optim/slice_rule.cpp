@@ -30,7 +30,7 @@ class SliceRule final : public LocalRule {
   }
 
   [[nodiscard]] ShardedTensor slot(int p, const std::string& name) const override {
-    return over_runs(p, local_[p].slots.at(name));
+    return read_on_device(over_runs(p, local_[p].slots.at(name)));
   }
 
   void reset(int p, const StateLayout& layout) override {
@@ -64,7 +64,7 @@ class SliceRule final : public LocalRule {
 
   LocalParameter local_copy(int p, double scale) {
     const ShardedTensor masters = parts_.masters.values(p);
-    const auto options = at::TensorOptions(parts_.kernels.device()).dtype(masters.layout.dtype);
+    const auto options = at::TensorOptions(local_device()).dtype(masters.layout.dtype);
     LocalParameter local{parts_.table[p].tensor, at::empty({owned_count(p)}, options),
                          at::empty({owned_count(p)}, options)};
     std::int64_t at = 0;

@@ -13,8 +13,10 @@ View part_of(const View& shard, const OwnedSlice& slice, Run part) {
 }  // namespace
 
 void StateStore::allocate(int bucket, const std::string& slot, DType dtype) {
-  if (!slots_.contains({bucket, slot}))
-    slots_[{bucket, slot}] = kernels_.zeros(dtype, table_.plan().shard_size(bucket));
+  if (slots_.contains({bucket, slot})) return;
+  const std::int64_t count = table_.plan().shard_size(bucket);
+  slots_[{bucket, slot}] =
+      offloader_.offloads().optimizer ? offloader_.allocate(dtype, count) : kernels_.zeros(dtype, count);
 }
 
 View StateStore::find(int bucket, const std::string& slot) const {
@@ -32,7 +34,7 @@ ShardedTensor StateStore::values(int parameter, const std::string& slot) const {
 }
 
 void StateStore::count(Memory& memory) const {
-  for (const auto& [key, slot] : slots_) memory.optimizer += slot.held_bytes();
+  for (const auto& [key, slot] : slots_) count_view(slot, memory, memory.optimizer);
 }
 
 void MasterWeights::allocate(int bucket) {

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "engine/shard/parameter_store.h"
+#include "engine/shard/offloader.h"
 #include "engine/shard/sharded_tensor.h"
+#include "engine/weights/parameter_store.h"
 
 namespace shardline {
 
@@ -9,7 +10,8 @@ namespace shardline {
 /// A slot costs nothing until it is allocated.
 class StateStore {
  public:
-  StateStore(const ParameterTable& table, Kernels& kernels) : table_(table), kernels_(kernels) {}
+  StateStore(const ParameterTable& table, Kernels& kernels, Offloader& offloader)
+      : table_(table), kernels_(kernels), offloader_(offloader) {}
 
   /// Gives the bucket a slot of zeros, unless it has it already.
   void allocate(int bucket, const std::string& slot, DType dtype);
@@ -17,12 +19,13 @@ class StateStore {
   [[nodiscard]] View find(int bucket, const std::string& slot) const;
   /// A parameter's part of a slot that its buckets have, in the dtype of its master weights.
   [[nodiscard]] ShardedTensor values(int parameter, const std::string& slot) const;
-  /// Adds to `optimizer`.
+  /// Adds to `optimizer` or `host`.
   void count(Memory& memory) const;
 
  private:
   const ParameterTable& table_;
   Kernels& kernels_;
+  Offloader& offloader_;
   std::map<std::pair<int, std::string>, View> slots_;
 };
 

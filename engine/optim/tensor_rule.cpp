@@ -54,10 +54,13 @@ class TensorRule final : public LocalRule {
   void update(const Step& step) override {
     const std::vector<double> scales = gradient_scales(step);
     if (scales.empty()) return;
-    std::vector<LocalParameter> parameters = collect(step.parameters, scales);
+    const std::vector<std::vector<int>> rounds = rounds_of(step.parameters);
+    std::vector<LocalParameter> parameters;
+    for (const std::vector<int>& round : rounds)
+      std::ranges::move(collect(round, scales), std::back_inserter(parameters));
     const std::map<int, at::Tensor> weights = step_local(parameters);
     parameters.clear();
-    scatter(step.parameters, weights);
+    for (const std::vector<int>& round : rounds) scatter(round, weights);
     for (const int b : step.buckets) step.publish(b);
     announce(weights);
   }
@@ -66,13 +69,8 @@ class TensorRule final : public LocalRule {
     const TensorLayout& layout = layouts_[p].slots.at(name);
     const std::int64_t count = c10::multiply_integers(layout.sizes);
     if (!is_mine(p) || count == 0) return ShardedTensor::over(layout, {}, {});
-    ShardedTensor values =
-        ShardedTensor::over(layout, {{0, count}}, {flattened(local_[p].slots.at(name), layout.dim_order)});
-    // The user's class may keep a tensor on the host.
-    values.read = [read = values.read, device = parts_.kernels.device()](Run part) {
-      return read(part).to(device);
-    };
-    return values;
+    return read_on_device(
+        ShardedTensor::over(layout, {{0, count}}, {flattened(local_[p].slots.at(name), layout.dim_order)}));
   }
 
   void reset(int p, const StateLayout& layout) override {
@@ -82,6 +80,23 @@ class TensorRule final : public LocalRule {
 
  private:
   [[nodiscard]] bool is_mine(int p) const { return updaters_[p] == table_.rank(); }
+
+  /// The parameters that travel together. All do, unless they only pass through the device on their way to
+  /// the host.
+  [[nodiscard]] std::vector<std::vector<int>> rounds_of(const std::vector<bool>& stepping) const {
+    std::vector<std::vector<int>> rounds(1);
+    std::int64_t bytes = 0;
+    for (int p = 0; p < table_.count(); ++p) {
+      if (!stepping[p]) continue;
+      if (parts_.offloader.offloads().optimizer && bytes >= table_.plan().bucket_bytes()) {
+        rounds.emplace_back();
+        bytes = 0;
+      }
+      rounds.back().push_back(p);
+      bytes += static_cast<std::int64_t>(table_[p].tensor.nbytes());
+    }
+    return rounds;
+  }
 
   /// Adds a transfer for each rank's runs of the flat tensor `whole`.
   void add_runs_of_all_ranks(int p, const at::Tensor& whole, std::vector<Transfer>& transfers) const {
@@ -100,12 +115,11 @@ class TensorRule final : public LocalRule {
   }
 
   /// Collective. Brings each tensor's gradient and master weights to its updater.
-  std::vector<LocalParameter> collect(const std::vector<bool>& stepping, const std::vector<double>& scales) {
+  std::vector<LocalParameter> collect(const std::vector<int>& round, const std::vector<double>& scales) {
     std::vector<LocalParameter> parameters;
     std::vector<Transfer> sends;
     std::vector<Transfer> receives;
-    for (int p = 0; p < table_.count(); ++p) {
-      if (!stepping[p]) continue;
+    for (const int p : round) {
       const Parameter& parameter = table_[p];
       const ShardedTensor masters = parts_.masters.values(p);
       for (const OwnedSlice& slice : parameter.owned)
@@ -122,23 +136,27 @@ class TensorRule final : public LocalRule {
       }
     }
     parts_.comm.all_to_all(std::move(sends), std::move(receives));
-    for (const LocalParameter& local : parameters) {
-      if (local.gradient.defined()) local.gradient.mul_(scales[table_.index_of(local.parameter).value()]);
+    for (LocalParameter& local : parameters) {
+      if (!local.gradient.defined()) continue;
+      local.gradient =
+          local.gradient.mul_(scales[table_.index_of(local.parameter).value()]).to(local_device());
+      local.weight = local.weight.to(local_device());
     }
     return parameters;
   }
 
   /// Collective. Brings the new master weights back to their shards.
-  void scatter(const std::vector<bool>& stepping, const std::map<int, at::Tensor>& weights) {
+  void scatter(const std::vector<int>& round, const std::map<int, at::Tensor>& weights) {
     std::vector<Transfer> sends;
     std::vector<Transfer> receives;
     std::vector<std::function<void()>> writes;
-    for (int p = 0; p < table_.count(); ++p) {
-      if (!stepping[p]) continue;
+    for (const int p : round) {
       const ShardedTensor masters = parts_.masters.values(p);
       if (is_mine(p))
-        add_runs_of_all_ranks(p, flattened(weights.at(p), table_[p].dim_order).to(masters.layout.dtype),
-                              sends);
+        add_runs_of_all_ranks(
+            p,
+            flattened(weights.at(p), table_[p].dim_order).to(parts_.kernels.device(), masters.layout.dtype),
+            sends);
       for (const Run& run : masters.runs) {
         const at::Tensor piece = masters.read(run);  // the shard itself, unless the weights are 16-bit
         receives.push_back({updaters_[p], View::of(piece)});

@@ -28,6 +28,7 @@ class UpdateRule {
     Kernels& kernels;
     Communicator& comm;
     Timeline& timeline;
+    Offloader& offloader;
   };
 
   struct Step {

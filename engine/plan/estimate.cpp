@@ -8,25 +8,60 @@
 
 namespace shardline {
 
-Memory estimate(const Plan& plan, int stage) {
-  const Sharding sharding = sharding_of(stage);
+std::int64_t staging_bytes(const Plan& plan, Sharding offloaded) {
+  constexpr int kMostShards = 5;  // weights, residuals, gradients, and two moments
+  std::int64_t largest = 0;
+  for (const Bucket& bucket : plan.buckets()) {
+    const std::int64_t wide = kernels::size_of(kernels::wide_of(bucket.dtype));
+    const std::int64_t element =
+        (offloaded.optimizer ? 2 * wide + kernels::residual_size_of(bucket.dtype) : 0) +
+        (offloaded.gradients ? wide : 0) + (offloaded.parameters ? kernels::size_of(bucket.dtype) : 0);
+    largest = std::max(largest, bucket.size / plan.ranks() * element);
+  }
+  return largest > 0 ? largest + kMostShards * kStagingAlignment : 0;
+}
+
+std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes) {
+  return std::max(largest_weight_bytes, bucket_bytes) + 3 * bucket_bytes;
+}
+
+Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weight_bytes,
+                const EstimateOptions& options) {
+  const Sharding sharding = sharding_of(options.stage);
+  const Sharding offloaded = offloaded_of(options.stage, options.offload, options.on_cpu);
   Memory memory;
+  std::int64_t& optimizer = offloaded.optimizer ? memory.host : memory.optimizer;
+  std::int64_t weights = 0;
+  for (const Bucket& bucket : frozen.buckets()) weights += bucket.bytes();
   for (const Bucket& bucket : plan.buckets()) {
     const std::int64_t shard = bucket.size / plan.ranks();
     const DType wide = kernels::wide_of(bucket.dtype);
-    memory.parameters += bucket.bytes();
+    weights += bucket.bytes();
     if (!sharding.gradients) memory.gradients += bucket.bytes();
     if (!sharding.optimizer) {  // two moments, and a whole master where the weights are narrow
-      memory.optimizer += bucket.size * kernels::size_of(wide) * (wide == bucket.dtype ? 2 : 3);
+      optimizer += bucket.size * kernels::size_of(wide) * (wide == bucket.dtype ? 2 : 3);
       continue;
     }
-    memory.optimizer += shard * (2 * kernels::size_of(wide) + kernels::residual_size_of(bucket.dtype));
+    optimizer += shard * (2 * kernels::size_of(wide) + kernels::residual_size_of(bucket.dtype));
     // Whole gradients that are wide already take the sum themselves.
-    if (sharding.gradients || wide != bucket.dtype) memory.gradients += shard * kernels::size_of(wide);
+    if (sharding.gradients || wide != bucket.dtype)
+      (offloaded.gradients ? memory.host : memory.gradients) += shard * kernels::size_of(wide);
   }
+  const int sharers = sharding.parameters ? std::min(plan.ranks(), options.ranks_per_host) : 1;
+  (offloaded.parameters ? memory.host : memory.parameters) += weights / sharers;
+
   const int pool = sharding.gradients ? std::min(kPoolBuckets, plan.bucket_count()) : 0;
-  const int staging = !sharding.optimizer || plan.ranks() == 1 ? 0 : plan.ranks() > kMostNarrowRanks ? 2 : 1;
-  memory.scratch = (pool + staging) * plan.largest_bucket_bytes();
+  const int transport = !sharding.optimizer || plan.ranks() == 1 ? 0
+                        : plan.ranks() > kMostNarrowRanks        ? 2
+                                                                 : 1;
+  memory.scratch =
+      (pool + transport) * plan.largest_bucket_bytes() + kStagingBuffers * staging_bytes(plan, offloaded);
+  if (sharers > 1 || offloaded.parameters) {
+    const std::int64_t usual =
+        default_cache_bytes(largest_weight_bytes, std::max(plan.bucket_bytes(), frozen.bucket_bytes()));
+    memory.scratch +=
+        std::min(weights, options.cache_bytes > 0 || options.on_cpu ? options.cache_bytes : usual);
+  }
   memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
   return memory;
 }
@@ -41,21 +76,25 @@ Memory estimate(std::int64_t count, const EstimateOptions& options) {
     throw std::invalid_argument(text("ranks must be from 1 to {}, not {}", 1 << 20, options.ranks));
   }
   // Stage 0 is valid here, though no engine has it.
-  validate({.stage = options.stage == 0 ? 1 : options.stage, .bucket_bytes = options.bucket_bytes});
+  validate({.stage = options.stage == 0 ? 1 : options.stage,
+            .bucket_bytes = options.bucket_bytes,
+            .cache_bytes = options.cache_bytes});
+  if (options.ranks_per_host < 1) {
+    throw std::invalid_argument(text("ranks_per_host must be positive, not {}", options.ranks_per_host));
+  }
   if (!(options.trainable > 0 && options.trainable <= 1)) {
     throw std::invalid_argument(text("trainable must be above 0 and at most 1, not {}", options.trainable));
   }
   const TensorSpec trained{std::llround(static_cast<double>(count) * options.trainable),
                            dtype_of(options.precision)};
   const std::int64_t size = kernels::size_of(trained.dtype);
-  if (options.bucket_bytes > 0 && trained.count * size / options.bucket_bytes > kMostBuckets) {
+  if (options.bucket_bytes > 0 && count * size / options.bucket_bytes > kMostBuckets) {
     throw std::invalid_argument(
         text("bucket_bytes={} gives more than {} buckets; raise it", options.bucket_bytes, kMostBuckets));
   }
-  Memory memory = estimate(Plan({&trained, 1}, options.ranks, options.bucket_bytes), options.stage);
-  memory.parameters += (count - trained.count) * size;
-  memory.total += (count - trained.count) * size;
-  return memory;
+  const TensorSpec frozen{count - trained.count, trained.dtype};
+  return estimate(Plan({&trained, 1}, options.ranks, options.bucket_bytes),
+                  Plan({&frozen, 1}, 1, options.bucket_bytes), 0, options);
 }
 
 std::int64_t traffic_bytes(const Plan& plan) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <stdexcept>
 
+#include "engine/plan/stage.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -11,6 +12,7 @@ namespace {
 using Names = std::array<std::string_view, 3>;
 constexpr Names kPrecisions{"fp32", "bf16", "fp16"};
 constexpr Names kOverlaps{"none", "backward", "full"};
+constexpr Names kOffloads{"none", "optimizer", "all"};
 
 template <class Enum>
 Enum parse(std::string_view option, const Names& names, std::string_view name) {
@@ -25,9 +27,11 @@ Enum parse(std::string_view option, const Names& names, std::string_view name) {
 
 Precision parse_precision(std::string_view name) { return parse<Precision>("precision", kPrecisions, name); }
 Overlap parse_overlap(std::string_view name) { return parse<Overlap>("overlap", kOverlaps, name); }
+Offload parse_offload(std::string_view name) { return parse<Offload>("offload", kOffloads, name); }
 
 std::string_view name_of(Precision precision) { return kPrecisions.at(static_cast<std::size_t>(precision)); }
 std::string_view name_of(Overlap overlap) { return kOverlaps.at(static_cast<std::size_t>(overlap)); }
+std::string_view name_of(Offload offload) { return kOffloads.at(static_cast<std::size_t>(offload)); }
 
 void validate_max_grad_norm(std::optional<double> norm) {
   if (norm && !(*norm > 0)) {
@@ -43,8 +47,12 @@ void validate_timeout(double seconds) {
 }
 
 void validate(const Options& options) {
-  if (options.stage != 1 && options.stage != 2) {
-    throw std::invalid_argument(text("stage must be 1 or 2, not {}", options.stage));
+  if (options.stage < 1 || options.stage > kLastStage) {
+    throw std::invalid_argument(text("stage must be 1, 2 or 3, not {}", options.stage));
+  }
+  if (options.cache_bytes < 0) {
+    throw std::invalid_argument(
+        text("cache_bytes must be positive, or 0 to choose it from the model, not {}", options.cache_bytes));
   }
   if (options.bucket_bytes < 0) {
     throw std::invalid_argument(text(
@@ -61,7 +69,9 @@ std::vector<std::string> describe(const Options& options) {
           text("bucket_bytes={}", options.bucket_bytes),
           text("overlap={}", name_of(options.overlap)),
           text("ignore=[{}]", joined(options.ignore)),
-          text("reduce_in_fp32={}", options.reduce_in_fp32)};
+          text("reduce_in_fp32={}", options.reduce_in_fp32),
+          text("offload={}", name_of(options.offload)),
+          text("cache_bytes={}", options.cache_bytes)};
 }
 
 DType dtype_of(Precision precision) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/plan/options.h"
+#include "engine/plan/stage.h"
 #include "shardline/memory.h"
 
 namespace shardline {
@@ -92,8 +93,20 @@ class Plan {
   std::vector<std::vector<SliceIndex>> slices_of_;
 };
 
-/// What a rank holds under Adam with every bucket live. Stage 0 is unsharded training.
-Memory estimate(const Plan& plan, int stage);
+/// Device buffers through which offloaded shards pass: one in use, and one on its way.
+constexpr int kStagingBuffers = 2;
+/// Each shard in such a buffer begins at a multiple of this.
+constexpr std::int64_t kStagingAlignment = 256;
+/// The size of one of them: all that the update of a bucket takes from host memory.
+std::int64_t staging_bytes(const Plan& plan, Sharding offloaded);
+
+/// Room for the largest weight, and for three buckets that are fetched ahead of their use.
+std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes);
+
+/// What a rank holds under Adam with every bucket live. `plan` has the trained tensors, and `frozen` the
+/// others. Stage 0 is unsharded training.
+Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weight_bytes,
+                const EstimateOptions& options);
 
 /// What a rank sends in a step of one backward.
 std::int64_t traffic_bytes(const Plan& plan);

@@ -55,6 +55,12 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
              "overlap=\"full\" runs it under the next forward.",
              gather_ms));
   }
+  if (const double copying = s.copy_ms * (1 - s.copy_overlap); copying > s.exposed_ms / 3) {
+    advice.push_back(text("{:.1f} ms a step waits for copies of weights or offloaded state. {}", copying,
+                          options.offload == Offload::none
+                              ? "Raise cache_bytes or the batch, or use stage=2 if the weights fit."
+                              : "Accumulate more micro-batches in each step, or offload less."));
+  }
   if (reduces > 1.5 * buckets) {
     advice.push_back(text(
         "Gradients are reduced {:.0f} times a step. {} reduces them once.", reduces / buckets,

@@ -31,7 +31,8 @@ i{display:inline-block;height:11px;width:11px;background:var(--c)}.key i{margin:
 table{border-collapse:collapse;width:100%}td,th{text-align:left;padding:2px 12px 2px 0;border-bottom:1px solid #e6e9ee}
 td{overflow-wrap:anywhere}
 .forward{--c:#a9c4e4}.backward{--c:#6f9bd1}.update{--c:#3b5f8f}.wait,.agree{--c:#e5322d}
-.reduce_scatter{--c:#3e9c7b}.all_gather{--c:#9ad1b0}.norm,.broadcast{--c:#8a93a0}
+.reduce_scatter{--c:#3e9c7b}.all_gather{--c:#9ad1b0}.norm,.broadcast,.all_to_all,.fence{--c:#8a93a0}
+.upload{--c:#e0a93b}.download{--c:#b07cc6}
 </style>
 )";
 
@@ -96,7 +97,8 @@ std::string timeline(const Recording& recording, int slowest) {
              x(begin + offset), y, offset);
   }
   std::string key = "<div class=key>";
-  for (const std::string_view kind : {"forward", "backward", "update", "reduce_scatter", "all_gather"}) {
+  for (const std::string_view kind :
+       {"forward", "backward", "update", "reduce_scatter", "all_gather", "upload", "download"}) {
     key += text("<i class={0}></i>{0}", kind);
   }
   return text(
@@ -115,10 +117,12 @@ std::string memory_table(const Memory& memory) {
                                     {"gradients", memory.gradients},
                                     {"optimizer", memory.optimizer},
                                     {"scratch", memory.scratch},
-                                    {"total", memory.total}}) {
+                                    {"total", memory.total},
+                                    {"offloaded", memory.host}}) {
     const auto size = static_cast<double>(bytes);
     html += text("<tr><td style=\"width:120px\">{}<td>{}{}\n", name,
-                 bar("backward", size, static_cast<double>(memory.total)), bytes_text(size));
+                 bar("backward", size, static_cast<double>(std::max(memory.total, memory.host))),
+                 bytes_text(size));
   }
   return html + "</table>\n";
 }

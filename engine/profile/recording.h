@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "engine/device/streams.h"
 #include "shardline/memory.h"
 #include "shardline/profile.h"
 
@@ -13,16 +14,24 @@ enum class SpanKind : std::uint8_t {
   forward,
   backward,
   update,
-  wait,   ///< Compute stands until a collective has ended.
+  wait,   ///< Compute stands until a collective or a copy has ended.
   agree,  ///< Compute stands until the hosts have compared their steps.
   reduce_scatter,
   all_gather,
   norm,
   broadcast,
   all_to_all,
+  fence,
+  upload,  ///< A copy of weights from their shards, or of offloaded memory, to the device.
+  download,
 };
 
 constexpr bool is_communication(SpanKind kind) { return kind >= SpanKind::reduce_scatter; }
+constexpr bool is_copy(SpanKind kind) { return kind >= SpanKind::upload; }
+constexpr Lane lane_of(SpanKind kind) {
+  if (is_copy(kind)) return kind == SpanKind::upload ? Lane::upload : Lane::download;
+  return is_communication(kind) ? Lane::comm : Lane::compute;
+}
 constexpr bool is_wait(SpanKind kind) { return kind == SpanKind::wait || kind == SpanKind::agree; }
 const char* name_of(SpanKind kind);
 

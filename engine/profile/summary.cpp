@@ -43,7 +43,7 @@ bool is_work_or_wait(SpanKind kind) { return !is_step(kind) && !is_communication
 std::vector<double> collective_times(const std::vector<Span>& spans) {
   std::vector<double> times;
   for (const Span& span : spans) {
-    if (is_communication(span.kind)) times.push_back(span.end - span.begin);
+    if (lane_of(span.kind) == Lane::comm) times.push_back(span.end - span.begin);
   }
   return times;
 }
@@ -107,14 +107,16 @@ Summary summarize(const Recording& recording) {
   double reducing = 0;
   double reducing_hidden = 0;
   double bytes = 0;
+  double copying_hidden = 0;
   for (const Span& span : spans) {
     if (!is_communication(span.kind)) continue;
     const double length = (span.end - span.begin) * per_step;
     const double exposed = waiting.within(span.begin, span.end) * per_step;
     const double covered = engaged.within(span.begin, span.end) * per_step - exposed;
-    s.communication_ms += length;
-    hidden += covered;
-    bytes += static_cast<double>(span.bytes) * per_step;
+    (is_copy(span.kind) ? s.copy_ms : s.communication_ms) += length;
+    (is_copy(span.kind) ? copying_hidden : hidden) += covered;
+    double& copied = span.kind == SpanKind::upload ? s.uploaded_bytes : s.downloaded_bytes;
+    (is_copy(span.kind) ? copied : bytes) += static_cast<double>(span.bytes) * per_step;
     if (span.kind == SpanKind::reduce_scatter) {
       reducing += length;
       reducing_hidden += covered;
@@ -126,6 +128,7 @@ Summary summarize(const Recording& recording) {
   }
   s.overlap = share(hidden, s.communication_ms);
   s.reduce_overlap = share(reducing_hidden, reducing);
+  s.copy_overlap = share(copying_hidden, s.copy_ms);
   const Comparison all = compare_ranks(recording);
   std::vector<double> on_wire = collective_times(spans);
   keep_shorter(on_wire, all.wire_ms);
@@ -141,7 +144,7 @@ Summary summarize(const Recording& recording) {
 std::string Summary::table() const {
   constexpr std::size_t kBucketsShown = 5;
   const auto ms = [](double value) { return text("{:9.2f} ms", value); };
-  std::string table = table_text({
+  std::vector<std::vector<std::string>> figures{
       {"step", ms(step_ms), text("mean of {}", steps)},
       {"compute", ms(compute_ms)},
       {"communication", ms(communication_ms),
@@ -149,7 +152,12 @@ std::string Summary::table() const {
       {"exposed", ms(exposed_ms)},
       {"overlap", text("{:9.0f} %", 100 * overlap), text("{:.0f} % of the reduce", 100 * reduce_overlap)},
       {"waiting for peers", ms(peer_wait_ms), text("rank {} is the slowest", slowest_rank)},
-  });
+  };
+  if (copy_ms > 0) {
+    figures.push_back({"copies", ms(copy_ms),
+                       text("{:.0f} % hidden; {} up and {} down", 100 * copy_overlap,
+                            bytes_text(uploaded_bytes), bytes_text(downloaded_bytes))});
+  }
   std::vector<std::size_t> worst(buckets.size());
   for (std::size_t b = 0; b < worst.size(); ++b) worst[b] = b;
   std::ranges::stable_sort(worst, std::greater(), [&](std::size_t b) { return buckets[b].exposed_ms; });
@@ -159,7 +167,7 @@ std::string Summary::table() const {
     rows.push_back({std::to_string(b), bytes_text(static_cast<double>(buckets[b].bytes)),
                     ms(buckets[b].exposed_ms), buckets[b].parameters});
   }
-  return table + "\n" + table_text(rows) + "\n" + joined(advice, "\n") + "\n";
+  return table_text(figures) + "\n" + table_text(rows) + "\n" + joined(advice, "\n") + "\n";
 }
 
 }  // namespace shardline

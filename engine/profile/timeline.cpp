@@ -13,7 +13,8 @@ constexpr std::string_view kPrefix = "shardline::";
 constexpr std::array kNames{"shardline::step",           "shardline::forward",    "shardline::backward",
                             "shardline::update",         "shardline::wait",       "shardline::agree",
                             "shardline::reduce_scatter", "shardline::all_gather", "shardline::norm",
-                            "shardline::broadcast",      "shardline::all_to_all"};
+                            "shardline::broadcast",      "shardline::all_to_all", "shardline::fence",
+                            "shardline::upload",         "shardline::download"};
 
 /// Every rank receives every rank's spans, so the limit falls as the job grows.
 std::size_t span_limit(int ranks) { return std::clamp(400'000 / ranks, 1'000, 50'000); }
@@ -40,7 +41,7 @@ Timeline::Scope::Scope(Timeline& timeline, SpanKind kind, Unnested /*tag*/) : ti
 
 void Timeline::Scope::begin(const Span& span) {
   if (!timeline_.recording_) return;
-  lane_ = is_communication(span.kind) ? Lane::comm : Lane::compute;
+  lane_ = lane_of(span.kind);
   end_ = timeline_.take_event();
   timeline_.add({span, timeline_.mark(lane_), end_});
 }

@@ -40,7 +40,7 @@ class Timeline {
   void start();
   /// A step lasts from the end of the one before, so that nothing between them is lost.
   void end_step();
-  /// Waits for both lanes. Keeps the whole steps that fitted in the limit.
+  /// Waits for all lanes. Keeps the whole steps that fitted in the limit.
   std::vector<Span> finish();
   void abandon();
 

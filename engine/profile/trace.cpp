@@ -21,8 +21,10 @@ std::string trace_json(const Recording& recording) {
     name("thread_name", 1, "steps");
     name("thread_name", 2, "compute");
     name("thread_name", 3, "communication");
+    name("thread_name", 4, "uploads");
+    name("thread_name", 5, "downloads");
     for (const Span& span : recording.ranks[rank]) {
-      const int lane = span.kind == SpanKind::step ? 1 : 2 + static_cast<int>(is_communication(span.kind));
+      const int lane = span.kind == SpanKind::step ? 1 : 2 + static_cast<int>(lane_of(span.kind));
       json event = {{"ph", "X"},
                     {"name", label_of(span)},
                     {"cat", name_of(span.kind)},
@@ -30,7 +32,7 @@ std::string trace_json(const Recording& recording) {
                     {"tid", lane},
                     {"ts", 1e3 * (span.begin - origin)},
                     {"dur", 1e3 * (span.end - span.begin)}};
-      if (span.bytes > 0) event["args"]["bytes_sent"] = span.bytes;
+      if (span.bytes > 0) event["args"][is_copy(span.kind) ? "bytes" : "bytes_sent"] = span.bytes;
       if (span.bucket >= 0) event["args"]["parameters"] = recording.buckets.at(span.bucket).parameters;
       add(event);
     }

@@ -3,14 +3,16 @@
 namespace shardline {
 
 Communicator::Communicator(const Job& job, Team team, DeviceContext& device, const Options& options,
-                           std::int64_t largest_bytes)
+                           std::int64_t largest_bytes, const std::optional<Team>& shards)
     : team_(std::move(team)),
+      position_(shards.value_or(team_).rank()),
       device_(device),
       timeout_(options.timeout),
       serial_(options.overlap == Overlap::none),
       largest_bytes_(std::max(largest_bytes, team_.size() * kernels::kPack * kernels::size_of(DType::f64))),
-      group_(job.backend->make_group(team_, *device.kernels,
-                                     {job.network, largest_bytes_, timeout_, options.reduce_in_fp32})),
+      group_(
+          job.backend->make_group(shards.value_or(team_), *device.kernels,
+                                  {job.network_of(team_), largest_bytes_, timeout_, options.reduce_in_fp32})),
       issued_(make_event()),
       done_(make_event()) {}
 
@@ -38,7 +40,7 @@ void Communicator::enqueue(SpanKind kind, int bucket, std::int64_t bytes, Event&
   issued_->block(Lane::comm);
   {
     const Timeline::Scope span(device_.timeline, kind, bucket, bytes);
-    device_.streams->enqueue([this, work = std::move(work)] { work(*group_); });
+    device_.streams->enqueue(Lane::comm, [this, work = std::move(work)] { work(*group_); });
   }
   done.record(Lane::comm);
   // This wait prevents no race. It is what overlap="none" asks for.
@@ -61,6 +63,14 @@ void Communicator::all_gather(int bucket, const View& whole, Event& done) {
   launch(SpanKind::all_gather, bucket, whole, done, [whole](Group& group) { group.all_gather(whole); });
 }
 
+void Communicator::fence() {
+  if (team_.size() == 1) return;
+  if (!fence_.defined()) fence_ = device_.kernels->zeros(DType::f64, 1);
+  // An all-reduce ends on no rank before all have begun it.
+  launch(SpanKind::fence, -1, fence_, *done_, [this](Group& group) { group.all_reduce(fence_, 0); });
+  wait(*done_);
+}
+
 void Communicator::broadcast(const View& view) {
   if (team_.size() == 1 || view.count == 0) return;
   launch(SpanKind::broadcast, -1, view, *done_,
@@ -74,8 +84,8 @@ void Communicator::all_to_all(std::vector<Transfer> sends, std::vector<Transfer>
     std::vector<at::Tensor> own;
     std::erase_if(transfers, [&](const Transfer& transfer) {
       device_.kernels->require("all_to_all", {&transfer.bytes});
-      if (transfer.peer == team_.rank()) own.push_back(transfer.bytes.as(DType::byte).tensor());
-      return transfer.peer == team_.rank() || transfer.bytes.count == 0;
+      if (transfer.peer == position_) own.push_back(transfer.bytes.as(DType::byte).tensor());
+      return transfer.peer == position_ || transfer.bytes.count == 0;
     });
     return own;
   };

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "engine/device/write_watch.h"
+#include "engine/shard/flags.h"
 #include "engine/util/digest.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
@@ -12,7 +13,7 @@ namespace {
 
 /// A sum of the tensor's bytes as 64-bit words, which is exact in any order.
 at::Tensor checksum_of(const at::Tensor& tensor) {
-  View bytes = View::of(tensor).as(DType::byte);
+  View bytes = View::of(tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).as(DType::byte);
   if (reinterpret_cast<std::uintptr_t>(bytes.data) % 8 != 0) bytes = View::of(bytes.tensor().clone());
   const std::int64_t tail = bytes.count % 8;
   return bytes.part(0, bytes.count - tail)
@@ -41,8 +42,8 @@ std::optional<std::pair<int, int>> first_difference(const Team& team, const Call
 
 EditCheck::Writes EditCheck::report() const {
   Writes writes;
-  for (int p = 0; p < table_.count(); ++p) {
-    const at::Tensor& tensor = table_[p].tensor;
+  for (int p = 0; p < count(); ++p) {
+    const at::Tensor& tensor = item(p).tensor;
     const bool written = tensor._version() != watched_[p].version ||
                          tensor.storage().unsafeGetStorageImpl() != watched_[p].storage ||
                          maybe_written(tensor.storage()).value_or(false);
@@ -58,12 +59,12 @@ void EditCheck::verify(const Writes& on_any_rank) {
   constexpr std::uint64_t kLongestPause = 64;
   std::vector<int> compared;
   std::vector<at::Tensor> tensors;
-  for (int p = 0; p < table_.count(); ++p) {
-    if (!on_any_rank.written[p] || table_[p].tensor.numel() == 0) continue;
+  for (int p = 0; p < count(); ++p) {
+    if (!on_any_rank.written[p] || item(p).tensor.numel() == 0) continue;
     const std::uint64_t time = watched_[p].times_written + 1;
     if (on_any_rank.unwritten[p] || std::has_single_bit(time) || time % kLongestPause == 0) {
       compared.push_back(p);
-      tensors.push_back(table_[p].tensor);
+      tensors.push_back(item(p).tensor);
     }
   }
   if (const auto difference = first_difference(comm_.team(), comm_.call(), tensors)) {
@@ -73,15 +74,26 @@ void EditCheck::verify(const Writes& on_any_rank) {
              "all ranks. A write that depends on the batch, as an Embedding's max_norm makes in forward, "
              "cannot be the "
              "same: make it on the whole weight after each step.",
-             comm_.team().rank(), table_[compared[difference->first]].name, difference->second));
+             comm_.team().rank(), item(compared[difference->first]).name, difference->second));
   }
-  for (int p = 0; p < table_.count(); ++p) watched_[p].times_written += on_any_rank.unwritten[p] ? 0 : 1;
+  for (int p = 0; p < count(); ++p) watched_[p].times_written += on_any_rank.unwritten[p] ? 0 : 1;
+}
+
+void EditCheck::verify_now(Among weights) {
+  Writes writes = report();
+  for (auto p = static_cast<int>(frozen_.size()); weights == Among::frozen && p < count(); ++p) {
+    writes.written[p] = false;
+    writes.unwritten[p] = true;
+  }
+  const Reduced all = comm_.team().reduce(comm_.call(), {flags_of(writes)});
+  FlagReader(all.flags)(writes);
+  verify(writes);
 }
 
 void EditCheck::watch() {
-  watched_.resize(table_.count());
-  for (int p = 0; p < table_.count(); ++p) {
-    const at::Tensor& tensor = table_[p].tensor;
+  watched_.resize(count());
+  for (int p = 0; p < count(); ++p) {
+    const at::Tensor& tensor = item(p).tensor;
     watched_[p].version = tensor._version();
     watched_[p].storage = tensor.storage().unsafeGetStorageImpl();
     watch_writes(tensor.storage());

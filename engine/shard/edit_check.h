@@ -6,7 +6,7 @@
 namespace shardline {
 
 /// Collective. The first of `tensors` whose bytes differ between rank 0 and another rank, and that
-/// rank. The tensors are dense. Waits for the device.
+/// rank. Waits for the device.
 std::optional<std::pair<int, int>> first_difference(const Team& team, const Call& call,
                                                     const std::vector<at::Tensor>& tensors);
 
@@ -16,7 +16,10 @@ class EditCheck {
  public:
   EditCheck(const ParameterTable& table, Communicator& comm) : table_(table), comm_(comm) {}
 
-  /// One flag of each kind for each parameter. Over all ranks, both may be set.
+  /// Adds frozen weights that are partitioned. Before the first watch().
+  void add_frozen(const std::vector<Item>& items) { frozen_ = items; }
+
+  /// One flag of each kind for each weight. Over all ranks, both may be set.
   struct Writes {
     std::vector<bool> written;
     std::vector<bool> unwritten;
@@ -26,6 +29,9 @@ class EditCheck {
   [[nodiscard]] Writes report() const;
   /// Collective. Throws RankError for a weight that differs between the ranks.
   void verify(const Writes& on_any_rank);
+  /// The same with an exchange of its own.
+  enum class Among : std::uint8_t { all, frozen };
+  void verify_now(Among weights);
   /// The ranks' weights are alike again, as after an update.
   void watch();
 
@@ -36,6 +42,12 @@ class EditCheck {
     std::int64_t times_written = 0;  ///< On all ranks at once.
   };
 
+  [[nodiscard]] int count() const { return static_cast<int>(frozen_.size()) + table_.count(); }
+  [[nodiscard]] const Item& item(int index) const {
+    return index < std::ssize(frozen_) ? frozen_[index] : table_[index - static_cast<int>(frozen_.size())];
+  }
+
+  std::vector<Item> frozen_;
   const ParameterTable& table_;
   Communicator& comm_;
   std::vector<Watched> watched_;

@@ -5,6 +5,16 @@
 #include "engine/util/text.h"
 
 namespace shardline {
+namespace {
+
+struct Holding {
+  int position = 0;
+  std::vector<Run> runs;
+
+  static void fields(auto& self, auto& visit) { visit(self.position, self.runs); }
+};
+
+}  // namespace
 
 Call ShardGatherer::call(std::string name) const {
   return {std::move(name), comm_.call().timeout,
@@ -15,16 +25,17 @@ Call ShardGatherer::call(std::string name) const {
 
 at::Tensor ShardGatherer::gather(const ShardedTensor& tensor, c10::ScalarType dtype,
                                  const std::string& name) {
-  const std::vector<std::vector<Run>> runs = comm_.team().all_gather(call("a read of " + name), tensor.runs);
+  const std::vector<Holding> holdings =
+      comm_.team().all_gather(call("a read of " + name), Holding{comm_.position(), tensor.runs});
   const TensorLayout& layout = tensor.layout;
   const at::Tensor flat =
       at::empty({c10::multiply_integers(layout.sizes)}, at::TensorOptions(device()).dtype(dtype));
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
-  for (int rank = 0; rank < comm_.team().size(); ++rank) {
-    for (const Run& run : runs[rank]) {
+  for (const auto& [rank, runs] : holdings) {
+    for (const Run& run : runs) {
       const at::Tensor part = flat.narrow(0, run.begin, run.count);
-      if (rank != comm_.team().rank()) {
+      if (rank != comm_.position()) {
         receives.push_back({rank, View::of(part)});
         continue;
       }

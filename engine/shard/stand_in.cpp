@@ -68,11 +68,12 @@ bool StandIn::is_covered_by(const at::Tensor& tensor) const {
          tensor.is_non_overlapping_and_dense() && !tensor.is_neg();
 }
 
-void StandIn::before_use(const c10::OperatorHandle& op, bool writes) {
+std::shared_ptr<void> StandIn::before_use(const c10::OperatorHandle& op, bool writes) {
   if (!gathered_) gather();
-  if (!writes) return;
+  if (!writes) return nullptr;
   written_ = true;
   if (owner_ != nullptr) owner_->edits.add(op.operator_name().name, parameter_, slot_);
+  return nullptr;
 }
 
 void StandIn::gather() {

@@ -62,7 +62,7 @@ class StandIn final : public Watcher {
 
   [[nodiscard]] bool has_values() const override { return gathered_; }
   bool answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
-  void before_use(const c10::OperatorHandle& op, bool writes) override;
+  std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) override;
 
   [[nodiscard]] int parameter() const { return parameter_; }
   [[nodiscard]] const std::string& slot() const { return slot_; }

@@ -2,8 +2,10 @@
 
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty_like.h>
 
 #include "engine/device/write_watch.h"
+#include "engine/dispatch/dispatch.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -21,14 +23,20 @@ std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference()
 
 }  // namespace
 
-void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vector<Item>& buffers) {
+void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vector<Item>& buffers,
+                             InitialValues& initial) {
   std::vector<at::Tensor> tensors;
   for (const auto* items : {&parameters, &buffers}) {
     for (const Item& item : *items) {
-      at::Tensor moved = item.tensor.detach().to(kernels_.device(), item.dtype);
+      const at::TensorOptions target = item.tensor.options().device(kernels_.device()).dtype(item.dtype);
+      // Memory that has a watcher is an earlier engine's, and may be shared with other ranks.
+      at::Tensor moved = item.tensor.is_meta()
+                             ? at::empty_like(item.tensor, target)
+                             : item.tensor.detach().to(target, false, watcher_of(item.tensor) != nullptr);
+      if (initial.replaces(item)) moved.copy_(initial.of(item));
       if (is_plain(moved) && !moved.is_non_overlapping_and_dense()) moved = moved.contiguous();
       if (items == &parameters) item.tensor.mutable_grad().reset();
-      if (!is_plain(moved) || !moved.is_alias_of(item.tensor)) item.tensor.set_data(moved);
+      if (!is_plain(moved) || !moved.is_alias_of(item.tensor)) set_data(item.tensor, moved);
       if (!is_plain(moved)) continue;
       tensors.push_back(item.tensor);
       if (items != &buffers || !item.persistent) continue;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/inventory.h"
+#include "engine/model/initial_values.h"
 #include "engine/shard/communicator.h"
 
 namespace shardline {
@@ -11,7 +11,7 @@ class UnshardedTensors {
   UnshardedTensors(Kernels& kernels, Communicator& comm) : kernels_(kernels), comm_(comm) {}
 
   /// Collective. Moves and casts them, and gives all ranks rank 0's.
-  void place(const std::vector<Item>& parameters, const std::vector<Item>& buffers);
+  void place(const std::vector<Item>& parameters, const std::vector<Item>& buffers, InitialValues& initial);
 
   /// One flag for each persistent buffer.
   struct Changes {

@@ -26,6 +26,7 @@ inline std::optional<Settings> parse_settings(const std::vector<std::string>& ar
   std::int64_t stage = s.engine.stage;
   std::string precision = "fp32";
   std::string overlap = "backward";
+  std::string offload = "none";
   const std::vector options{
       text_option("--data", s.data, "a file or a folder"),
       count_option("--layers", s.size.layers, 1024, "transformer blocks"),
@@ -35,7 +36,8 @@ inline std::optional<Settings> parse_settings(const std::vector<std::string>& ar
       count_option("--batch", s.batch, 1 << 20, "windows for each rank and step"),
       count_option("--steps", s.steps, 1'000'000'000, "steps of the whole run"),
       positive_option("--lr", s.lr, "peak learning rate"),
-      count_option("--stage", stage, 2, "1 shards optimizer state, and 2 gradients too"),
+      count_option("--stage", stage, 3, "1 shards optimizer state, 2 gradients too, and 3 also weights"),
+      text_option("--offload", offload, "none, optimizer or all: what a GPU keeps in host memory"),
       text_option("--precision", precision, "fp32, bf16 or fp16"),
       text_option("--overlap", overlap, "none, backward or full"),
       count_option("--ranks", s.ranks, 1024, "local ranks to start where there is no launcher"),
@@ -54,5 +56,6 @@ inline std::optional<Settings> parse_settings(const std::vector<std::string>& ar
   s.engine.stage = static_cast<int>(stage);
   s.engine.precision = shardline::parse_precision(precision);
   s.engine.overlap = shardline::parse_overlap(overlap);
+  s.engine.offload = shardline::parse_offload(offload);
   return s;
 }

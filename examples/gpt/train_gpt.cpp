@@ -46,8 +46,9 @@ void print_memory(const Engine& engine, const Gpt& model, const Settings& s) {
   for (const auto& parameter : model.parameters()) count += parameter.numel();
   const shardline::Memory held = engine.memory();
   std::cout << fmt::format(
-      "memory per rank for {} parameters: {} and {} of scratch; unsharded it would be {}\n", count,
+      "memory per rank for {} parameters: {} and {} of scratch{}; unsharded it would be {}\n", count,
       size_text(held.total - held.scratch), size_text(held.scratch),
+      held.host > 0 ? fmt::format(", with {} offloaded", size_text(held.host)) : "",
       size_text(shardline::estimate(count, {.stage = 0, .precision = s.engine.precision}).total));
 }
 

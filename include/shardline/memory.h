@@ -11,8 +11,9 @@ struct Memory {
   std::int64_t parameters = 0;
   std::int64_t gradients = 0;
   std::int64_t optimizer = 0;  ///< Moments and master weights.
-  std::int64_t scratch = 0;    ///< Buckets in flight, and the transport's staging.
+  std::int64_t scratch = 0;    ///< Buckets in flight, staging, and the cache of weights.
   std::int64_t total = 0;
+  std::int64_t host = 0;  ///< What is offloaded. The figures above are of the device, and leave it out.
 };
 
 struct EstimateOptions {
@@ -21,6 +22,10 @@ struct EstimateOptions {
   Precision precision = Precision::fp32;
   std::int64_t bucket_bytes = 0;
   double trainable = 1;  ///< The share of the parameters that is trained. The rest cost only their own bytes.
+  Offload offload = Offload::none;
+  std::int64_t cache_bytes = 0;
+  int ranks_per_host = 8;  ///< At most. Stage 3 partitions the weights over these.
+  bool on_cpu = false;     ///< CPU ranks offload nothing, and read their weights without a cache.
 };
 
 /// What a rank would hold for `count` parameters under Adam.

@@ -1,10 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+namespace at {
+class Tensor;
+}
 
 namespace shardline {
 
@@ -14,8 +20,11 @@ enum class Precision : std::uint8_t { fp32, bf16, fp16 };
 /// What communication may run under. See docs/profiling.md before choosing `full`.
 enum class Overlap : std::uint8_t { none, backward, full };
 
+/// What a GPU rank keeps in host memory: nothing, the optimizer's state, or all that its stage partitions.
+enum class Offload : std::uint8_t { none, optimizer, all };
+
 struct Options {
-  /// 1 partitions optimizer state, and 2 gradients too.
+  /// 1 partitions optimizer state, 2 gradients too, and 3 also the weights.
   int stage = 2;
   Precision precision = Precision::fp32;
   /// Clips gradients by their global norm.
@@ -32,6 +41,14 @@ struct Options {
   /// On NCCL, sums 16-bit gradients across ranks in fp32, as the other transports always do. On more than 64
   /// ranks it does so anyway.
   bool reduce_in_fp32 = false;
+  Offload offload = Offload::none;
+  /// In stage 3, the device memory for whole weights. Zero chooses a size, and on the CPU no cache.
+  std::int64_t cache_bytes = 0;
+  /// Files or a checkpoint, which rank 0 reads, to fill the model from. The model may be on the meta device.
+  std::filesystem::path weights{};
+  /// Fills a tensor that is on the meta device and not in `weights`. It runs on rank 0, for one tensor at a
+  /// time, with the random generators seeded for that tensor.
+  std::function<void(const std::string& name, const at::Tensor& tensor)> init{};
 };
 
 struct BackwardOptions {
@@ -44,8 +61,10 @@ struct BackwardOptions {
 /// These throw std::invalid_argument, listing the names that exist.
 Precision parse_precision(std::string_view name);
 Overlap parse_overlap(std::string_view name);
+Offload parse_offload(std::string_view name);
 
 std::string_view name_of(Precision precision);
 std::string_view name_of(Overlap overlap);
+std::string_view name_of(Offload offload);
 
 }  // namespace shardline

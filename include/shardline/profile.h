@@ -32,6 +32,11 @@ struct Summary {
   int slowest_rank = 0;
   std::vector<Bucket> buckets;
   std::vector<std::string> advice;
+  /// Fetching weights and offloading, which the figures of communication leave out.
+  double copy_ms = 0;
+  double copy_overlap = 0;  ///< From 0 to 1.
+  double uploaded_bytes = 0;
+  double downloaded_bytes = 0;
 
   /// All of the above, to print.
   [[nodiscard]] std::string table() const;

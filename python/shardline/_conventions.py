@@ -12,6 +12,8 @@ from ._model import WRAPPERS, ModelAdapter
 
 # What from_pretrained does for the files of older releases, in any model.
 _OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
+# What PEFT adds to the paths of the model that it adapts.
+_PEFT_PARTS = r"^base_model\.model\.|\.base_layer(?=\.)|\.original_module(?=\.)"
 _RENAMED = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -27,7 +29,8 @@ def renamer(model: nn.Module) -> Callable[[str], str | None]:
     names = {
         name for kind in ModelAdapter(model).named_tensors() for name, _, persistent in kind if persistent
     }
-    pretrained = _pretrained(model)
+    pretrained = _pretrained(model.get_base_model() if hasattr(model, "get_base_model") else model)  # type: ignore[operator, unused-ignore]
+    by_base_name = {re.sub(_PEFT_PARTS, "", name): name for name in names} | {name: name for name in names}
 
     def rename(stored: str) -> str | None:
         name = ".".join(part for part in stored.split(".") if part not in WRAPPERS)
@@ -37,8 +40,8 @@ def renamer(model: nn.Module) -> Callable[[str], str | None]:
             name = name.replace(old, new)
         prefix = f"{pretrained.base_model_prefix}."
         for candidate in (name, prefix + name, name.removeprefix(prefix)):
-            if candidate in names:
-                return candidate
+            if candidate in by_base_name:
+                return by_base_name[candidate]
         obsolete = [*_OBSOLETE, *(getattr(pretrained, "_keys_to_ignore_on_load_unexpected", None) or ())]
         return None if any(re.search(pattern, name) for pattern in obsolete) else stored
 

@@ -43,6 +43,7 @@ class Memory:
     optimizer: int
     scratch: int
     total: int
+    host: int
 
 class BucketSummary:
     parameters: str
@@ -64,6 +65,10 @@ class Summary:
     slowest_rank: int
     buckets: list[BucketSummary]
     advice: list[str]
+    copy_ms: float
+    copy_overlap: float
+    uploaded_bytes: float
+    downloaded_bytes: float
     def table(self) -> str: ...
 
 class Profile:
@@ -103,6 +108,10 @@ class Options:
     ignore: list[str]
     audit_steps: int
     reduce_in_fp32: bool
+    offload: str
+    cache_bytes: int
+    weights: PathLike[str]
+    init: Callable[[str, Tensor], None] | None
 
 class ForwardScope:
     def close(self) -> None: ...
@@ -139,7 +148,17 @@ class Engine:
 def ignore_preemption() -> None: ...
 def join(devices: str, share: bool, timeout: float, group: tuple[Store, int, int] | None, /) -> World: ...
 def estimate(
-    count: int, ranks: int, stage: int, precision: str, bucket_bytes: int, trainable: float, /
+    count: int,
+    ranks: int,
+    stage: int,
+    precision: str,
+    bucket_bytes: int,
+    trainable: float,
+    offload: str,
+    cache_bytes: int,
+    ranks_per_host: int,
+    on_cpu: bool,
+    /,
 ) -> Memory: ...
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
 def parse_bytes(name: str, text: str, /) -> int: ...

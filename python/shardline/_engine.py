@@ -12,24 +12,24 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _core
+from . import _core, _world
 from ._batch import map_tensors
-from ._checkpoints import CheckpointCalls
-from ._model import ModelAdapter
+from ._checkpoints import CheckpointCalls, Path
+from ._initial import Init, WrappedModel, initializer_for
 from ._optimizer import OptimizerAdapter
-from ._options import byte_count, engine_options, precision_name, whole_number
+from ._options import byte_count, engine_options, offload_name, precision_name, whole_number
 from ._profile import Profile
 from ._takeover import Takeover
-from ._world import describe, init
 
 Batch = TypeVar("Batch")
 Precision = str | torch.dtype
+Offload = Literal["optimizer", "all"] | None
 
 _live: "weakref.WeakSet[ShardedEngine]" = weakref.WeakSet()
 
 
 class ShardedEngine(CheckpointCalls, nn.Module):
-    """Trains `model` with its optimizer state (stage 1), and gradients (stage 2), partitioned.
+    """Trains `model` with its optimizer state (stage 1), gradients (2) and weights (3) partitioned.
 
     Collective. Moves the model to the rank's device, and starts all ranks from rank 0's weights.
     docs/interface.md describes the options.
@@ -48,6 +48,10 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         ignore: Iterable[str | nn.Module | Tensor] | None = (),
         audit_steps: int = 2,
         reduce_in_fp32: bool = False,
+        offload: Offload = None,
+        cache_bytes: int | str | None = None,
+        weights: Path | None = None,
+        init: bool | Init | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -56,7 +60,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             raise ValueError(
                 f"The model is wrapped in {type(model).__name__} already. Pass its .module instead."
             )
-        self.world = init()
+        self.world = _world.init()
         self.module = model
         self.optimizers: list[Optimizer] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not self.optimizers:
@@ -74,10 +78,15 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             ignore=ignore,
             audit_steps=audit_steps,
             reduce_in_fp32=reduce_in_fp32,
+            offload=offload,
+            cache_bytes=cache_bytes,
+            weights=weights,
         )
+        options.init = initializer_for(model, init, by_default=options.stage == 3 and weights is None)
+        _pass_higher_order_operators()
         self._ignored = options.ignore
         self._defers_gathers = options.overlap == "full"
-        self._model_adapter = ModelAdapter(model)
+        self._model_adapter = WrappedModel(model)
         self._optimizer_adapters = [OptimizerAdapter(each, self.world.device) for each in self.optimizers]
         self._core = _core.Engine(self._model_adapter, self._optimizer_adapters, self.world._core, options)
         self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
@@ -245,7 +254,14 @@ class _Guarded:
 
 def _report(core: _core.Engine, error: Exception) -> None:
     """Tells the other ranks of `error`, in case this rank stops on it."""
-    core.note(describe(error), isinstance(error, _core.PlacementError))
+    core.note(_world.describe(error), isinstance(error, _core.PlacementError))
+
+
+def _pass_higher_order_operators() -> None:
+    """Those such as torch.cond are dispatched in Python, and refuse the key of the engine's hook."""
+    key = torch._C._dispatch_key_parse("DeferredInit")
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(key)
 
 
 def _guard_against_compiled_reads(engine: ShardedEngine) -> None:
@@ -276,10 +292,14 @@ def estimate(
     precision: Precision = "fp32",
     bucket_bytes: int | str | None = None,
     trainable: float = 1,
+    offload: Offload = None,
+    cache_bytes: int | str | None = None,
+    ranks_per_host: int = 8,
 ) -> _core.Memory:
     """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training.
 
-    `trainable` is the share of them that is trained.
+    `trainable` is the share of them that is trained. The rank has a GPU, unless this process has joined a
+    world on the CPU.
     """
     return _core.estimate(
         whole_number("count", count),
@@ -288,4 +308,8 @@ def estimate(
         precision_name(precision),
         byte_count("bucket_bytes", bucket_bytes),
         float(trainable),
+        offload_name(offload),
+        byte_count("cache_bytes", cache_bytes),
+        whole_number("ranks_per_host", ranks_per_host),
+        _world.joined_on_cpu(),
     )

@@ -8,6 +8,7 @@ from datetime import timedelta
 from importlib import metadata
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import nn
 
 from . import _core
@@ -54,6 +55,26 @@ def take_engine_options(
     options = {name: given.pop(name) for name in list(given) if name in ENGINE_OPTIONS}
     chosen = options.get("timeout")
     return options | {"timeout": number("timeout", timeout if chosen is None else chosen)}
+
+
+def places_model(options: Mapping[str, Any]) -> bool:
+    """Whether the framework must leave the model where it is, since it may not fit the device whole."""
+    return options.get("stage") == 3 or bool(options.get("weights") or options.get("init"))
+
+
+def place_at_first_call(model: nn.Module, device: torch.device) -> None:
+    """For a model that is left to its engine, in case it is called before it has one."""
+
+    model.register_forward_pre_hook(functools.partial(_place_once, device))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+def _place_once(device: torch.device, model: nn.Module, args: object) -> None:
+    """It finds its own hooks by looking, so that a copy or a pickle of the model behaves alike."""
+    hooks = model._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _place_once]:
+        del hooks[key]
+    model.to(device)
 
 
 def require_ddp_options(given: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from . import _lightning_files as files
 from ._checkpoints import load_weights
 from ._engine import ShardedEngine, _Guarded, _report
-from ._frameworks import require_methods, with_ddp_options
+from ._frameworks import places_model, require_methods, with_ddp_options
 from ._lightning_ranks import Ranks
 from ._lightning_signals import DeferredSignals
 
@@ -61,6 +61,11 @@ class Sharding(Ranks, _Base):
         if trainer.state.fn == "fit":
             self._signals.enter_context(DeferredSignals(trainer, self._options["timeout"]).installed())
 
+    def model_to_device(self) -> None:
+        module = self.lightning_module
+        if module is None or module.trainer.state.fn != "fit" or not places_model(self._options):
+            super().model_to_device()
+
     def configure_ddp(self) -> None:
         """The engine takes DDP's place, once the optimizers exist."""
 
@@ -70,12 +75,15 @@ class Sharding(Ranks, _Base):
         module = trainer.lightning_module
         if not any(group["params"] for optimizer in self.optimizers for group in optimizer.param_groups):
             warnings.warn("There is no optimizer to shard, so this fit runs under DDP.", stacklevel=2)
+            super().model_to_device()
             return super().configure_ddp()
         options = with_ddp_options(self._options, self._ddp_kwargs, module)
         # Lightning has converted the module, and 16-bit weights get masters. Under "16-mixed" it also scales
         # the loss, and under "16-true" nobody would.
         precision = "fp16" if self.precision_plugin.precision == "16-true" else "fp32"
         self.engine = ShardedEngine(module, self.optimizers, precision=precision, **options)
+        if places_model(options):
+            super().model_to_device()  # what the engine ignores, and the module's own record of its device
 
     # Training.
 

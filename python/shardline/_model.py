@@ -32,11 +32,11 @@ class Loose(NamedTuple):
     is_parameter: bool
 
 
-def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
-            yield from _modules(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
+            yield from walk(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
 
 
 def overrides(module: nn.Module, method: str) -> bool:
@@ -95,7 +95,7 @@ class ModelAdapter:
     def named_tensors(self) -> tuple[Named, Named]:
         parameters: Named = []
         buffers: Named = []
-        for prefix, module in _modules(self._model):
+        for prefix, module in walk(self._model):
             transient = getattr(module, "_non_persistent_buffers_set", ())
             parameters += [(prefix + n, t, True) for n, t in module._parameters.items() if t is not None]
             buffers += [
@@ -109,7 +109,7 @@ class ModelAdapter:
     def paths_of(self, part: object) -> list[str]:
         """Of a submodule, a parameter or a buffer."""
         modules = [
-            prefix.removesuffix(".") for prefix, module in _modules(self._model) if module is part and prefix
+            prefix.removesuffix(".") for prefix, module in walk(self._model) if module is part and prefix
         ]
         return modules or [
             name for kind in self.named_tensors() for name, tensor, _ in kind if tensor is part
@@ -119,12 +119,12 @@ class ModelAdapter:
         """The modules that get or set an extra state, by its key in the state dict."""
         return {
             prefix + "_extra_state": module
-            for prefix, module in _modules(self._model)
+            for prefix, module in walk(self._model)
             if overrides(module, "get_extra_state") or overrides(module, "set_extra_state")
         }
 
     def loose(self) -> list[Loose]:
-        modules = list(_modules(self._model))
+        modules = list(walk(self._model))
         seen = {id(module) for _, module in modules} | {id(t) for kind in self.tensors() for t in kind}
         found: list[Loose] = []
 

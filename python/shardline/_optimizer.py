@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import warnings
 from typing import Any
 
 import torch
@@ -104,10 +105,10 @@ class OptimizerAdapter:
 
     def settings(self) -> str:
         groups = [dict(group) for group in self._optimizer.param_groups]
-        if not self._fused and (
-            shared := {k: v for k, v in self._optimizer.state.items() if not isinstance(k, Tensor)}
-        ):
-            groups[0][_SHARED_STATE] = shared
+        if shared := self._shared_state():
+            groups[0][_SHARED_STATE] = {
+                key: value for key, value in shared.items() if _can_store({key: value})
+            }
         encoded: list[dict[str, object]] = []
         for group in groups:
             encoded.append({})
@@ -116,6 +117,10 @@ class OptimizerAdapter:
                 with contextlib.suppress(TypeError):
                     encoded[-1][key] = _extra.encode(_as_numbers(group[key]))
         return json.dumps(encoded)
+
+    def _shared_state(self) -> dict[Any, Any]:
+        entries = () if self._fused else self._optimizer.state.items()
+        return {key: value for key, value in entries if not isinstance(key, Tensor)}
 
     def set_settings(self, text: str, dry_run: bool) -> None:
         filled: dict[int, object] = {}
@@ -169,6 +174,20 @@ class OptimizerAdapter:
 
     def require_portable_state(self) -> None:
         self._shown.require_portable()
+        for key, value in self._shared_state().items():
+            if not _can_store({key: value}):
+                warnings.warn(
+                    f"optimizer.state[{key!r}] is a {type(value).__name__}, which a save leaves out.",
+                    stacklevel=2,
+                )
+
+
+def _can_store(value: object) -> bool:
+    try:
+        _extra.encode(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _as_numbers(value: object) -> object:

@@ -1,8 +1,9 @@
 """The engine's options, from the forms in which people write them."""
 
 import operator
+import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -40,6 +41,18 @@ def precision_name(value: object) -> str:
     return _PRECISIONS.get(name, name)
 
 
+def offload_name(value: object) -> str:
+    return str(value or "none").strip().lower()
+
+
+def _path(value: Any) -> Any:
+    if not isinstance(value, (str, os.PathLike)) or value == "":
+        raise ValueError(
+            f"weights must be the path of a file or a folder, not {type(value).__name__} {value!r:.40}"
+        )
+    return value
+
+
 def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
     """A module or a tensor of the model stands for its path."""
     paths: list[str] = []
@@ -59,7 +72,7 @@ def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
 
 def engine_options(model: nn.Module, **given: Any) -> _core.Options:
     options = _core.Options()
-    readers = {
+    readers: dict[str, Callable[[str, Any], object]] = {
         "stage": whole_number,
         "precision": lambda _, value: precision_name(value),
         "max_grad_norm": lambda name, value: None if value is None else number(name, value),
@@ -69,6 +82,9 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "ignore": lambda _, value: ignored_paths(model, value),
         "audit_steps": whole_number,
         "reduce_in_fp32": lambda _, value: bool(value),
+        "offload": lambda _, value: offload_name(value),
+        "cache_bytes": byte_count,
+        "weights": lambda _, value: "" if value is None else _path(value),
     }
     for name, value in given.items():
         setattr(options, name, readers[name](name, value))

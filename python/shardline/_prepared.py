@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ._engine import ShardedEngine, _call, _Guarded
-from ._frameworks import with_ddp_options
+from ._frameworks import places_model, with_ddp_options
+from ._world import init
 
 #: The attribute of an optimizer that keeps its engine alive.
 _ENGINE = "_shardline_engine"
@@ -59,6 +60,7 @@ class PreparedModel(DistributedDataParallel):
                 "parameters is in an optimizer that was prepared or set up. Add its optimizer, or freeze it.",
                 stacklevel=2,
             )
+            self.module.to(init().device)  # it may have been left to an engine
             vars(self)["_replicated"] = DistributedDataParallel(self._runner, **self._ddp_options)
         self._replicated.require_backward_grad_sync = self._sync
         return self._replicated
@@ -119,7 +121,7 @@ class Prepared:
     """Models and optimizers with parameters in common share an engine, which lives as long as they do."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+        self.options = options
         # Dicts keep the order, which must be the same on all ranks.
         self._models: weakref.WeakKeyDictionary[PreparedModel, None] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
@@ -142,7 +144,11 @@ class Prepared:
             members, stepping = self._connected_to(new)
             if members and stepping:
                 self._wrap(members, stepping)
-            elif isinstance(new, PreparedModel) and torch.distributed.get_world_size() > 1:
+            elif (
+                isinstance(new, PreparedModel)
+                and torch.distributed.get_world_size() > 1
+                and not places_model(self.options)
+            ):
                 # As under DDP, all ranks have rank 0's weights from here on.
                 local = getattr(new.module, "_ddp_params_and_buffers_to_ignore", ())
                 _sync_module_states(new.module, torch.distributed.group.WORLD, _BROADCAST_BYTES, 0, local)  # type: ignore[arg-type]
@@ -172,7 +178,7 @@ class Prepared:
             or modules not in ([engine.module], list(engine.module.children()))
         ):
             whole = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
-            options = with_ddp_options(self._options, models[0]._ddp_options, whole)
+            options = with_ddp_options(self.options, models[0]._ddp_options, whole)
             engine = ShardedEngine(whole, optimizers, **options)
         for model in models:
             model.attach(engine)

@@ -53,7 +53,9 @@ class _Communicates(Exception):
 class _OperatorProbe(TorchDispatchMode):
     """Notes whether anything is reduced to one number, and stops a collective before it starts."""
 
-    reduces = False
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self.reduces = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
@@ -86,7 +88,7 @@ class _Trial:
         self._optimizer, self._device = optimizer, device
         #: Each group that is tried, with the places of its parameters that are.
         self._groups: list[tuple[dict[str, Any], list[int]]] = []
-        kinds = set()
+        kinds: set[object] = set()
         for group in optimizer.param_groups:
             by_dimensions = {p.dim(): at for at, p in enumerate(group["params"]) if p.numel() > 0}
             settings = {

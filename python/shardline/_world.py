@@ -106,6 +106,10 @@ def _first_world(core: _core.World) -> World:
     return world
 
 
+def joined_on_cpu() -> bool:
+    return os.getpid() in _worlds and _worlds[os.getpid()].device.type == "cpu"
+
+
 def ignore_preemption(worker_id: int = 0) -> None:
     """A DataLoader's `worker_init_fn`. Launchers signal the workers too, and they must outlive the save."""
     _core.ignore_preemption()

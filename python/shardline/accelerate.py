@@ -9,7 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._engine import ShardedEngine
-from ._frameworks import TIMEOUT, importing, meet, require_methods, take_engine_options, watched
+from ._frameworks import (
+    TIMEOUT,
+    importing,
+    meet,
+    place_at_first_call,
+    places_model,
+    require_methods,
+    take_engine_options,
+    watched,
+)
 from ._options import precision_name
 from ._prepared import Prepared, PreparedModel, engine_of
 from ._world import init
@@ -100,9 +109,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
             if model.module not in self._models:
                 self._models.append(model.module)
             return self._take(model)
+        trains = not evaluation_mode and any(p.requires_grad for p in model.parameters())
+        if trains and places_model(self._prepared.options):
+            device_placement = False
+            place_at_first_call(model, self.device)
         # In this mode Accelerate does all but add DDP: placement, autocast and compilation.
         ready = super().prepare_model(model, device_placement, evaluation_mode=True)
-        if evaluation_mode or not any(p.requires_grad for p in model.parameters()):
+        if not trains:
             return ready
         ddp_options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
         wrapper = self._take(PreparedModel(model, ddp_options, ready))

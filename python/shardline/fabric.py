@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._engine import ShardedEngine
-from ._frameworks import importing, require_methods, watched
+from ._frameworks import importing, place_at_first_call, places_model, require_methods, watched
 from ._lightning_ranks import Ranks
 from ._prepared import Prepared, PreparedModel
 from ._registry import register
@@ -36,6 +36,12 @@ class ShardlineStrategy(Ranks, DDPStrategy):
         self._set_world_ranks()
         self._join(super()._setup_distributed)
         self._prepared = self._prepared or Prepared(self._options)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        if places_model(self._options) and any(p.requires_grad for p in module.parameters()):
+            place_at_first_call(module, self.root_device)
+        else:
+            super().module_to_device(module)
 
     def _add(self, models: list[PreparedModel], optimizers: list[Optimizer]) -> None:
         assert self._prepared is not None, "Fabric has made sure of launch()"

@@ -3,7 +3,14 @@
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ._engine import ShardedEngine
-from ._frameworks import ENGINE_OPTIONS, importing, require_methods, take_engine_options
+from ._frameworks import (
+    ENGINE_OPTIONS,
+    importing,
+    place_at_first_call,
+    places_model,
+    require_methods,
+    take_engine_options,
+)
 from ._prepared import PreparedModel
 from ._world import init
 
@@ -20,6 +27,7 @@ require_methods(
     "5.27.1",
     Trainer,
     "create_accelerator_and_postprocess",
+    "_move_model_to_device",
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
 )
@@ -74,6 +82,12 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
     def engine(self) -> ShardedEngine | None:
         """It exists from `on_train_begin` on."""
         return self.accelerator.engine
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        if places_model(self._engine_options):
+            place_at_first_call(model, device)
+        else:
+            super()._move_model_to_device(model, device)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

@@ -70,7 +70,7 @@ def test_accelerates_loop_matches_its_ddp():
     for precision, tolerance in (("no", 2e-6), ("bf16", 1e-3)):
         given = {"gradient_accumulation_steps": 2, "mixed_precision": precision}
         expected = loop(accelerator(None, **given))
-        for stage in (1, 2):
+        for stage in (1, 2, 3):
             assert_same_weights(loop(accelerator({"stage": stage}, **given)), expected, tolerance)
 
 

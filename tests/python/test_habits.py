@@ -2,7 +2,6 @@
 
 import copy
 import io
-import os
 import warnings
 
 import pytest
@@ -10,9 +9,9 @@ import torch
 from torch import nn
 
 import shardline
-from support import adamw, assert_same_weights, batch, mlp, on_ranks, squared, train, wrap
+from support import adamw, assert_same_weights, batch, ending_in, mlp, on_ranks, squared, train, wrap
 
-pytestmark = pytest.mark.parametrize("stage", [1, 2])
+pytestmark = pytest.mark.parametrize("stage", [1, 2, 3])
 
 
 def assert_loop_matches(stage, step, make=adamw, model=mlp):
@@ -111,7 +110,7 @@ def test_state_is_read_cleared_replaced_and_edited(stage):
         saved = copy.deepcopy(optimizer.state_dict())
         optimizer.state.clear()
         optimizer.load_state_dict(saved)
-        return saved["state"]
+        return copy.deepcopy(saved["state"])
 
     for make in (adamw, lambda m: torch.optim.RAdam(m.parameters(), 1e-2, eps=1e-2)):
         for habit in (
@@ -145,9 +144,8 @@ def test_a_state_dict_from_16_bits_is_what_a_plain_optimizer_loads(stage):
 def test_a_state_dict_on_rank_0_alone_names_the_fix(stage):
     engine = wrap(mlp(), stage=stage)
     train(engine, [0])
-    with pytest.raises(shardline.RankError, match="on all ranks, and keep only the writing"):
+    with ending_in(shardline.RankError, "on all ranks, and keep only the writing"):
         engine.optimizer.state_dict() if engine.world.rank == 0 else train(engine, [1])
-    os._exit(0)  # the job has ended, so the ranks cannot meet again
 
 
 @on_ranks(2)

@@ -88,7 +88,7 @@ def assert_matches_ddp(job, tolerance=2e-5):
     assert_same_weights(job("shardline"), job("ddp_find_unused_parameters_true"), tolerance)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_fit_validate_and_test_match_lightnings_ddp(stage):
     models, trainers = (

@@ -72,7 +72,7 @@ def assert_matches(model, make, rule, stage=2, tolerance=2e-5):
     return engine
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(3)
 def test_every_class_of_torch_matches_one_process_or_is_refused(stage):
     assert len(STOCK) >= 15

@@ -87,6 +87,24 @@ def test_gpt_trains_across_two_hosts(two_hosts, two_rank_loss):
         assert ranks[1].wait(60) == 0
 
 
+def test_stage_3_trains_on_two_hosts_of_two_ranks(two_hosts, two_rank_loss):
+    job = [
+        [
+            *two_hosts[rank // 2],
+            "WORLD_SIZE=4",
+            f"RANK={rank}",
+            f"LOCAL_RANK={rank % 2}",
+            *GPT,
+            "--stage=3",
+            "--batch=4",
+        ]
+        for rank in range(4)
+    ]
+    with started(job) as ranks:
+        assert final_loss(ranks[0].communicate(timeout=120)[0]) == pytest.approx(two_rank_loss, abs=2e-3)
+        assert [rank.wait(60) for rank in ranks] == [0] * 4
+
+
 def test_a_host_that_loses_its_network_is_named(two_hosts):
     with started([*host, "SHARDLINE_NETWORK_TIMEOUT=4", *GPT, "--steps=4000"] for host in two_hosts) as ranks:
         next(line for line in ranks[0].stdout if line.startswith("step"))
@@ -154,6 +172,7 @@ def test_doctor_shows_slurms_ranks_and_checks_each_collective():
     ) as ranks:
         output = ranks[0].communicate(timeout=120)[0]
     assert "SLURM: SLURM_PROCID=1" in output and output.count("correct") == 3
+    assert "stage 3: the 2 ranks of each host read each other's memory" in output
 
 
 def test_plan_gives_the_papers_figures_and_the_largest_model():

@@ -239,3 +239,14 @@ def test_the_lora_example_trains_an_adapter_for_a_pretrained_model(tmp_path):
     run(*torchrun(2), *example, "--output", tmp_path)
     adapter = peft.load_peft_weights(tmp_path)
     assert len(adapter) == 12 and all(weight.any() for weight in adapter.values())
+
+
+@on_ranks(2)
+def test_stage_3_from_the_meta_device_matches_ddp(tmp_path):
+    shardline.init().run_once(lambda: llama().save_pretrained(tmp_path / "base"))
+    with torch.device("meta"):
+        model = llama()
+    kind = ours(stage=3, weights=tmp_path / "base", cache_bytes=30_000)
+    assert_same_run(trained(kind, tmp_path / "ours", model), trained(Trainer, tmp_path / "ddp"))
+    resumed = trained(ours(stage=3), tmp_path / "again", resume=tmp_path / "ours/checkpoint-2")
+    assert_same_weights(resumed.model, model, 0)

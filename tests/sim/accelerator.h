@@ -7,6 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <functional>
 #include <string>
 #include <vector>
@@ -35,8 +36,27 @@ std::int64_t allocations();
 std::int64_t allocated_bytes();
 /// Allocating more than this on one device throws c10::OutOfMemoryError.
 void set_capacity(std::int64_t bytes);
+/// How often a kernel, and not a copy engine, has used shared weights or offloaded memory where they are.
+std::int64_t slow_accesses();
+/// The host memory that the back end reports, and whether ranks can map each other's device memory.
+void set_host_memory(std::int64_t bytes);
+void set_peer_access(bool available);
 
 // For the simulator's own files.
+
+/// For each stream of each device, the last of its kernels that is known to come before.
+constexpr int kStreamsPerDevice = 8;
+using Clock = std::array<std::int64_t, std::size_t{kDevices} * kStreamsPerDevice>;
+/// The current stream's. A collective merges those of all ranks.
+Clock& clock_of(c10::Device device);
+/// Counts memory against the device's capacity, or gives it back.
+void charge(c10::Device device, std::int64_t bytes);
+
+std::unique_ptr<shardline::Mapper> make_mapper(c10::Device device, bool offloaded);
+std::int64_t host_memory();
+/// Checks an access against those of all processes. False if the memory is no mapper's.
+bool access_mapped(const char* begin, const char* end, bool writes, const std::string& kernel, int stream,
+                   const Clock& clock);
 
 /// Counts a kernel on the device's current stream, whose accesses follow.
 void begin_kernel(c10::Device device, std::string name);

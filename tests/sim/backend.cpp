@@ -132,6 +132,12 @@ class SimulatedGroup final : public Group {
     begin_kernel(device_, "all_reduce");
     writes(values.data, values.bytes());
     host_->all_reduce(host(values), maxima);
+    // What follows it on any rank follows what came before it on all.
+    Clock& clock = clock_of(device_);
+    const View latest = View::allocate(c10::kCPU, DType::f64, std::ssize(clock));
+    std::ranges::copy(clock, latest.get<double>());
+    host_->all_reduce(latest, latest.count);
+    std::copy_n(latest.get<double>(), latest.count, clock.begin());
   }
 
   void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
@@ -177,6 +183,10 @@ class SimulatedBackend final : public Backend {
                                     const GroupOptions& options) override {
     return std::make_unique<SimulatedGroup>(team, kernels.device(), options);
   }
+  std::unique_ptr<Mapper> make_mapper(c10::Device device, bool offloaded) override {
+    return sim::make_mapper(device, offloaded);
+  }
+  [[nodiscard]] std::int64_t offload_room() const override { return host_memory(); }
 };
 
 }  // namespace

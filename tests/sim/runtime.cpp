@@ -14,11 +14,6 @@ namespace {
 
 using shardline::text;
 
-constexpr int kStreamsPerDevice = 8;
-
-/// For each stream, the last of its kernels that is known to come before.
-using Clock = std::array<std::int64_t, std::size_t{kDevices} * kStreamsPerDevice>;
-
 void merge(Clock& into, const Clock& from) {
   for (std::size_t s = 0; s < into.size(); ++s) into[s] = std::max(into[s], from[s]);
 }
@@ -107,10 +102,9 @@ void release(void* data) {
   const Allocation& freed = node.mapped();
   Clock known = state().streams[freed.stream];
   merge(known, state().host);
+  for (const int stream : freed.recorded) merge(known, state().streams[stream]);
   for (const Access& access : freed.accesses) {
-    if (known[access.kernel.stream] >= access.kernel.tick || freed.recorded.contains(access.kernel.stream)) {
-      continue;
-    }
+    if (known[access.kernel.stream] >= access.kernel.tick) continue;
     report_race("memory was freed while " + describe(access.kernel) + " may still use it");
     break;
   }
@@ -123,10 +117,7 @@ struct Allocator final : c10::Allocator {
     const auto bytes = static_cast<std::int64_t>(size);
     if (bytes == 0) return {nullptr, current_device()};
     const std::scoped_lock lock(state().mutex);
-    std::int64_t& used = state().used.at(current_index);
-    TORCH_CHECK_WITH(OutOfMemoryError, bytes <= state().capacity - used,
-                     "the simulated device is out of memory");
-    used += bytes;
+    charge(current_device(), bytes);
     ++state().allocations;
     void* data = ::operator new(size, std::align_val_t{64});
     std::memset(data, 0xff, size);  // NaN in every format, so that stale memory shows
@@ -226,9 +217,10 @@ void access(const void* data, std::int64_t bytes, bool writes) {
   const std::scoped_lock lock(state().mutex);
   const Access now{static_cast<const char*>(data), static_cast<const char*>(data) + bytes, writes,
                    current_kernel};
+  const Clock& clock = state().streams[now.kernel.stream];
+  if (access_mapped(now.begin, now.end, writes, now.kernel.name, now.kernel.stream, clock)) return;
   Allocation& allocation = allocation_at(now.begin);
   TORCH_CHECK(&allocation == &allocation_at(now.end - 1), now.kernel.name, " reaches past its allocation");
-  const Clock& clock = state().streams[now.kernel.stream];
   std::erase_if(allocation.accesses, [&](const Access& old) {
     if (old.end <= now.begin || now.end <= old.begin) return false;
     const bool ordered = clock[old.kernel.stream] >= old.kernel.tick;
@@ -239,6 +231,16 @@ void access(const void* data, std::int64_t bytes, bool writes) {
     return ordered && now.begin <= old.begin && old.end <= now.end && (writes || !old.writes);
   });
   allocation.accesses.push_back(now);
+}
+
+Clock& clock_of(c10::Device d) { return state().streams[slot_of(current_stream(d))]; }
+
+void charge(c10::Device d, std::int64_t bytes) {
+  const std::scoped_lock lock(state().mutex);
+  std::int64_t& used = state().used.at(d.index());
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes < 0 || bytes <= state().capacity - used,
+                   "the simulated device is out of memory");
+  used += bytes;
 }
 
 void synchronize(c10::Device d) { host_waits_for(state().streams[slot_of(current_stream(d))]); }

@@ -2,7 +2,7 @@
 
 #include "tests/support/loop.h"
 
-/// A suite that runs for both stages on every back end.
+/// A suite that runs for every stage on every back end.
 class Everywhere : public testing::TestWithParam<std::tuple<On, int>> {
  protected:
   Everywhere() { loop.options.stage = std::get<1>(GetParam()); }
@@ -31,6 +31,6 @@ inline std::string name_of_case(const testing::TestParamInfo<Everywhere::ParamTy
   return name_of(std::get<0>(info.param)) + "_stage" + std::to_string(std::get<1>(info.param));
 }
 
-#define RUN_EVERYWHERE(Suite, ...)                                                                         \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Combine(testing::Values(__VA_ARGS__), testing::Values(1, 2)), \
-                           name_of_case)
+#define RUN_EVERYWHERE(Suite, ...) \
+  INSTANTIATE_TEST_SUITE_P(        \
+      , Suite, testing::Combine(testing::Values(__VA_ARGS__), testing::Values(1, 2, 3)), name_of_case)

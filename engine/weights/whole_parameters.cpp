@@ -1,5 +1,5 @@
 #include "engine/dispatch/dispatch.h"
-#include "engine/shard/parameter_store.h"
+#include "engine/weights/parameter_store.h"
 
 namespace shardline {
 namespace {
@@ -16,10 +16,11 @@ class UseWatcher final : public Watcher {
   UseWatcher(std::shared_ptr<UseSignal> signal, int parameter)
       : signal_(std::move(signal)), parameter_(parameter) {}
 
-  void before_use(const c10::OperatorHandle& /*op*/, bool /*writes*/) override {
-    if (!signal_->armed) return;
+  std::shared_ptr<void> before_use(const c10::OperatorHandle& /*op*/, bool /*writes*/) override {
+    if (!signal_->armed) return nullptr;
     const std::scoped_lock lock(signal_->mutex);
     if (signal_->on_use) signal_->on_use(parameter_);
+    return nullptr;
   }
 
  private:
@@ -29,8 +30,12 @@ class UseWatcher final : public Watcher {
 
 class WholeParameters final : public ParameterStore {
  public:
-  WholeParameters(const ParameterTable& table, Kernels& kernels, Communicator& comm, Backend& backend)
-      : table_(table), plan_(table.plan()), kernels_(kernels), comm_(comm), backend_(backend) {
+  explicit WholeParameters(const Parts& parts)
+      : parts_(parts),
+        table_(parts.table),
+        plan_(table_.plan()),
+        kernels_(*parts.device.kernels),
+        comm_(parts.comm) {
     signal_->on_use = [this](int parameter) {
       // The operator reads a bucket that its gather may still be writing. Every use waits, not only
       // the first, since they may be on different streams.
@@ -46,7 +51,7 @@ class WholeParameters final : public ParameterStore {
   }
 
   /// Flattens a block at a time, so that the model is never held twice.
-  void grow(const KeepMaster& keep_master) override {
+  void grow(InitialValues& initial, const KeepMaster& keep_master) override {
     const auto first = static_cast<int>(flat_.size());
     flat_.resize(table_.count());
     blocks_.resize(plan_.blocks().size());
@@ -55,7 +60,7 @@ class WholeParameters final : public ParameterStore {
       const Bucket& layout = plan_.bucket(b);
       View& block = blocks_[layout.block];
       if (!block.defined()) block = kernels_.allocate(layout.dtype, plan_.blocks()[layout.block].size);
-      fill(b, keep_master);
+      broadcast_bucket(parts_, b, bucket(b), initial, keep_master);
       for (const Slice& slice : layout.slices) {
         const std::int64_t size = table_[slice.parameter].tensor.numel();
         if (slice.begin + slice.count < size) continue;
@@ -64,7 +69,7 @@ class WholeParameters final : public ParameterStore {
             block.part(plan_.slice(plan_.slices_of(slice.parameter).front()).offset, size);
         bind(slice.parameter);
       }
-      if (kernels_.device().is_cpu() && b % 4 == 3) backend_.trim_memory();
+      if (kernels_.device().is_cpu() && b % 4 == 3) parts_.job.backend->trim_memory();
     }
     for (int p = first; p < table_.count(); ++p) {
       if (!plan_.slices_of(p).empty()) continue;
@@ -122,32 +127,12 @@ class WholeParameters final : public ParameterStore {
     return blocks_[layout.block].part(layout.offset, layout.size);
   }
 
-  void fill(int b, const KeepMaster& keep_master) {
-    const Bucket& layout = plan_.bucket(b);
-    // Rank 0's weights travel in fp32 where the master needs more bits than the working copy has.
-    const bool rounds = kernels::residual_size_of(layout.dtype) > 0 && table_.trainable(b);
-    const View values = rounds ? kernels_.allocate(DType::f32, layout.size) : bucket(b);
-    if (table_.rank() == 0) {
-      kernels_.zero(values);
-      for (const Slice& slice : layout.slices) {
-        const Parameter& parameter = table_[slice.parameter];
-        values.part(slice.offset, slice.count)
-            .tensor()
-            .copy_(flattened(parameter.tensor, parameter.dim_order).narrow(0, slice.begin, slice.count));
-      }
-    }
-    comm_.broadcast(values);
-    if (!rounds) return;
-    bucket(b).tensor().copy_(values.tensor());
-    keep_master(b, values.shard(table_.rank(), plan_.ranks()));
-  }
-
   void bind(int p) {
     const Parameter& parameter = table_[p];
     c10::Storage storage = watched_storage(flat_[p].view, std::make_shared<UseWatcher>(signal_, p));
     flat_[p].storage = storage.getWeakStorageImpl();
-    parameter.tensor.set_data(
-        tensor_over(std::move(storage), parameter.dtype, parameter.sizes, parameter.strides));
+    set_data(parameter.tensor,
+             tensor_over(std::move(storage), parameter.dtype, parameter.sizes, parameter.strides));
   }
 
   void watch(bool watched) const {
@@ -155,11 +140,11 @@ class WholeParameters final : public ParameterStore {
     for (const Parameter& parameter : table_) set_watched(parameter.tensor, watched);
   }
 
+  Parts parts_;
   const ParameterTable& table_;
   const Plan& plan_;
   Kernels& kernels_;
   Communicator& comm_;
-  Backend& backend_;
   std::vector<View> blocks_;
   std::vector<Flat> flat_;
   std::vector<std::unique_ptr<Event>> gathered_;
@@ -169,9 +154,8 @@ class WholeParameters final : public ParameterStore {
 
 }  // namespace
 
-std::unique_ptr<ParameterStore> whole_parameters(const ParameterTable& table, Kernels& kernels,
-                                                 Communicator& comm, Backend& backend) {
-  return std::make_unique<WholeParameters>(table, kernels, comm, backend);
+std::unique_ptr<ParameterStore> whole_parameters(const ParameterStore::Parts& parts) {
+  return std::make_unique<WholeParameters>(parts);
 }
 
 }  // namespace shardline

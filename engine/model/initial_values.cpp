@@ -1,0 +1,80 @@
+#include "engine/model/initial_values.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+
+#include "engine/util/digest.h"
+#include "engine/util/text.h"
+#include "shardline/errors.h"
+
+namespace shardline {
+namespace {
+
+using Initializer = decltype(Options::init);
+
+/// All bits set is NaN in every floating format.
+constexpr int kUnset = 0xff;
+
+void with_seed(std::uint64_t seed, c10::Device device, const std::function<void()>& work) {
+  at::Generator generator = at::globalContext().defaultGenerator(device.is_cuda() ? device : c10::kCPU);
+  const at::Tensor state = generator.get_state();
+  const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
+  generator.set_current_seed(seed);
+  work();
+}
+
+at::Tensor initialized(const Item& item, const Initializer& init, c10::Device device, std::uint64_t seed) {
+  at::Tensor values = at::empty(item.tensor.sizes(), item.tensor.options().device(device));
+  const at::Tensor bytes = View::of(values).as(DType::byte).tensor().fill_(kUnset);
+  Digest digest;
+  digest.add(seed, item.name);
+  with_seed(digest.value(), device, [&] { init(item.name, values); });
+  if (values.numel() > 0 &&
+      (values.is_floating_point() ? values.isnan().any() : bytes.eq(kUnset).all()).item<bool>()) {
+    throw PlacementError(placement_text(
+        0, device,
+        text("model.{} is on meta, and its initialiser left it without values.\nFill it in init, or give it "
+             "real memory when you build the model.",
+             item.name)));
+  }
+  return values;
+}
+
+}  // namespace
+
+InitialValues::InitialValues(Readers readers, const Inventory& inventory, ModelSource& model,
+                             const Options& options, const Job& job, std::uint64_t seed)
+    : readers_(std::move(readers)) {
+  const Initializer of_the_model = model.initializer();
+  std::vector<std::string> left;
+  for (const auto* items : {&inventory.sharded, &inventory.unmanaged, &inventory.buffers}) {
+    for (const Item& item : *items) {
+      if (!item.tensor.is_meta() || replaces(item)) continue;
+      // No file holds a buffer that is not persistent, such as a rotary table.
+      const Initializer& init = options.init || item.persistent ? options.init : of_the_model;
+      if (!init) left.push_back(item.name);
+      readers_[item.tensor.unsafeGetTensorImpl()] = [item, init, device = job.device, seed] {
+        return initialized(item, init, device, seed);
+      };
+    }
+  }
+  if (left.empty()) return;
+  throw PlacementError(placement_text(
+      0, job.device,
+      text("model.{}{} on meta, and not in {}.\nPass init as well, to initialise what the files lack.",
+           left.front(), left.size() > 1 ? text(" and {} more are", left.size() - 1) : " is",
+           options.weights.string())));
+}
+
+const at::Tensor& InitialValues::of(const Item& item) {
+  const auto reader = readers_.find(item.tensor.unsafeGetTensorImpl());
+  if (reader == readers_.end()) return item.tensor;
+  if (std::exchange(held_for_, reader->first) != reader->first) {
+    held_.reset();
+    held_ = reader->second();
+  }
+  return held_;
+}
+
+}  // namespace shardline

@@ -1,0 +1,275 @@
+// Stage 3. Between two updates no shard changes, so a rank reads its peers' shards without their help. An
+// update is fenced on both sides. A write by the user stays private to the rank until the next update.
+#include <numeric>
+
+#include "engine/weights/parameter_store.h"
+#include "engine/weights/shared_blocks.h"
+#include "engine/weights/shared_weight.h"
+
+namespace shardline {
+namespace {
+
+/// What the allocators of both the CPU and CUDA would give a tensor of its own.
+constexpr std::int64_t kFrozenAlignment = 256;
+
+std::int64_t bytes_of(const Item& item) {
+  return item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
+}
+
+bool can_partition(const Item& item) {
+  const at::Tensor& tensor = item.tensor;
+  return !tensor.requires_grad() && tensor.numel() > 0 && tensor.layout() == c10::kStrided &&
+         !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_inference() &&
+         !tensor.key_set().has(c10::DispatchKey::Python);
+}
+
+class PartitionedParameters final : public ParameterStore {
+ public:
+  explicit PartitionedParameters(const Parts& parts)
+      : parts_(parts),
+        table_(parts.table),
+        plan_(table_.plan()),
+        comm_(parts.comm),
+        on_cpu_(parts.job.device.is_cpu()),
+        mapper_(parts.job.backend->make_mapper(
+            parts.job.device, offloaded_of(parts.options.stage, parts.options.offload, on_cpu_).parameters)),
+        shared_(parts.topology.sharers, mapper_, parts.job.device, comm_),
+        gathered_(comm_.make_event()) {
+    shared_.prove();
+    if (parts.topology.replicas.size() > 1) {
+      constexpr std::int64_t kReducesNothing = 1 << 20;
+      replicas_.emplace(parts.job, parts.topology.replicas, parts.device, parts.options, kReducesNothing);
+    }
+    // The CPU reads shared memory as fast as its own, and its pages are copied when they are written.
+    services_->hooked = !on_cpu_ || parts.options.cache_bytes > 0;
+    if (services_->hooked)
+      services_->cache =
+          &cache_.emplace(parts.device, comm_, mapper_, parts.options.overlap != Overlap::none);
+    services_->allocate = [this](std::int64_t bytes) { return allocate_private(bytes); };
+  }
+
+  ~PartitionedParameters() override {
+    comm_.drain();
+    const std::scoped_lock lock(services_->mutex);
+    services_->cache = nullptr;
+    services_->allocate = [device = parts_.job.device](std::int64_t bytes) {
+      return View::allocate(device, DType::byte, bytes);
+    };
+  }
+
+  void grow(InitialValues& initial, const KeepMaster& keep_master) override {
+    const auto first = static_cast<int>(trained_.size());
+    trained_.resize(table_.count());
+    for (auto b = static_cast<int>(block_of_.size()); b < plan_.bucket_count(); ++b) {
+      const Bucket& layout = plan_.bucket(b);
+      block_of_.push_back(layout.offset == 0 ? add_block(plan_, b, b) : block_of_.back());
+      broadcast_bucket(parts_, b, part(b), initial, keep_master);
+      for (const Slice& slice : layout.slices) {
+        const Parameter& parameter = table_[slice.parameter];
+        if (slice.begin + slice.count < parameter.tensor.numel()) continue;
+        const std::int64_t offset = plan_.slice(plan_.slices_of(slice.parameter).front()).offset;
+        // Binding a parameter frees its old memory before the next block is allocated.
+        trained_[slice.parameter] =
+            weight_at(block_of_[b], offset * kernels::size_of(layout.dtype), parameter);
+        bind(slice.parameter);
+      }
+    }
+    for (int p = first; p < table_.count(); ++p) {
+      const Parameter& parameter = table_[p];
+      if (trained_[p]) continue;
+      const View empty = View::allocate(parts_.job.device, DType::byte, 0);
+      set_data(parameter.tensor,
+               tensor_over(empty.storage, parameter.dtype, parameter.sizes, parameter.strides));
+    }
+    finish_filling(plan_);
+  }
+
+  std::vector<Item> take_frozen(std::vector<Item>& unmanaged, InitialValues& initial) override {
+    std::vector<Item> items;
+    std::ranges::copy_if(unmanaged, std::back_inserter(items), can_partition);
+    std::erase_if(unmanaged, can_partition);
+    std::vector<TensorSpec> specs;
+    for (const Item& item : items)
+      specs.push_back(
+          {(bytes_of(item) + kFrozenAlignment - 1) / kFrozenAlignment * kFrozenAlignment, DType::byte});
+    const Plan plan(specs, parts_.topology.sharers.size(), parts_.options.bucket_bytes);
+    for (int b = 0; b < plan.bucket_count(); ++b) {
+      if (plan.bucket(b).offset > 0) continue;  // its tensor began in an earlier bucket
+      const int block = add_block(plan, b, -1);
+      for (const Slice& slice : plan.bucket(b).slices)
+        fill_frozen(items[slice.parameter], block, slice.offset, initial);
+    }
+    finish_filling(plan);
+    return items;
+  }
+
+  void begin_update() override {
+    const std::scoped_lock lock(services_->mutex);
+    if (cache_) cache_->pause();
+    // A peer may still be reading what this rank is about to write.
+    comm_.fence();
+    store_edits();
+  }
+
+  void end_update() override {
+    const std::scoped_lock lock(services_->mutex);
+    // The model reads what the peers, and the gathers across hosts, have written.
+    comm_.fence();
+    if (cache_) cache_->resume(std::exchange(published_, false));
+  }
+
+  [[nodiscard]] View shard(int b) const override { return bucket(b).shard(table_.rank(), plan_.ranks()); }
+
+  void publish(int b) override {
+    const std::scoped_lock lock(services_->mutex);
+    if (cache_) cache_->drop(block_of_[b]);
+    published_ = true;
+    if (!replicas_) return;
+    const Communicator::Entered entered(*replicas_, comm_.call_name());
+    replicas_->all_gather(b, part(b), *gathered_);
+  }
+
+  [[nodiscard]] bool is_bound(int p) const override {
+    return !trained_[p] || trained_[p]->is_bound(table_[p].tensor, table_[p].strides);
+  }
+
+  void rebind(int p) override {
+    // A tensor that the user kept of the former values, or new data that overlaps them, gets a copy for good.
+    trained_[p]->make_private();
+    const at::Tensor values = flattened(table_[p].tensor, table_[p].dim_order);
+    trained_[p] = trained_[p]->successor();
+    bind(p);
+    trained_[p]->make_private(values);
+  }
+
+  void count(Memory& memory) const override {
+    for (const SharedBlock& block : blocks_)
+      (block.writable.offloaded ? memory.host : memory.parameters) += block.held_bytes;
+    for_each_weight([&](const SharedWeight& weight) {
+      (weight.private_copy().offloaded ? memory.host : memory.parameters) +=
+          weight.private_copy().held_bytes();
+    });
+    memory.scratch += (cache_ ? cache_->held_bytes() : 0) + (replicas_ ? replicas_->scratch_bytes() : 0);
+  }
+
+ private:
+  [[nodiscard]] View bucket(int b) const {
+    const Bucket& layout = plan_.bucket(b);
+    return blocks_[block_of_[b]].writable.as(layout.dtype).part(layout.offset, layout.size);
+  }
+
+  /// This rank's part of its host's copy. Its shard lies inside that.
+  [[nodiscard]] View part(int b) const {
+    return bucket(b).shard(parts_.topology.sharers.rank(), parts_.topology.sharers.size());
+  }
+
+  void for_each_weight(const std::function<void(SharedWeight&)>& visit) const {
+    for (const auto* weights : {&trained_, &frozen_}) {
+      for (const std::shared_ptr<SharedWeight>& weight : *weights) {
+        if (weight) visit(*weight);
+      }
+    }
+  }
+
+  /// Collective. For the block that begins with the bucket `first`. Returns its number.
+  int add_block(const Plan& plan, int first, int label) {
+    std::vector<std::int64_t> buckets;
+    for (int b = first; b < plan.bucket_count() && plan.bucket(b).block == plan.bucket(first).block; ++b)
+      buckets.push_back(plan.bucket(b).bytes());
+    if (on_cpu_ && blocks_.size() % 4 == 3) parts_.job.backend->trim_memory();
+    const SharedBlock& block = blocks_.emplace_back(shared_.allocate(buckets));
+    const std::int64_t bytes = std::reduce(buckets.begin(), buckets.end());
+    if (cache_) cache_->add(block.readable.part(0, bytes), label);
+    largest_block_ = std::max(largest_block_, bytes);
+    return static_cast<int>(blocks_.size()) - 1;
+  }
+
+  [[nodiscard]] std::shared_ptr<SharedWeight> weight_at(int block, std::int64_t offset,
+                                                        const Item& item) const {
+    return std::make_shared<SharedWeight>(services_, block, offset,
+                                          blocks_[block].readable.part(offset, bytes_of(item)));
+  }
+
+  void bind(int p) const {
+    const Parameter& parameter = table_[p];
+    trained_[p]->bind(parameter.tensor, parameter.dtype, parameter.sizes, parameter.strides);
+  }
+
+  void fill_frozen(const Item& item, int block, std::int64_t offset, InitialValues& initial) {
+    const std::vector<std::int64_t> sizes = item.tensor.sizes().vec();
+    const std::vector<std::int64_t> order = memory_order(item.tensor);
+    const View bytes = parts_.device.kernels->allocate(DType::byte, bytes_of(item));
+    if (table_.rank() == 0)
+      tensor_over(bytes.storage, item.dtype, sizes, strides_for(sizes, order)).copy_(initial.of(item));
+    comm_.broadcast(bytes);
+    blocks_[block].store(offset, bytes);
+    item.tensor.mutable_grad().reset();
+    frozen_.emplace_back(weight_at(block, offset, item))
+        ->bind(item.tensor, item.dtype, sizes, strides_for(sizes, order));
+  }
+
+  void finish_filling(const Plan& plan) {
+    // The model reads what the peers have written.
+    comm_.fence();
+    largest_bucket_ = std::max(largest_bucket_, plan.bucket_bytes());
+    capacity_ = parts_.options.cache_bytes > 0 ? parts_.options.cache_bytes
+                                               : default_cache_bytes(largest_block_, largest_bucket_);
+    if (cache_) cache_->set_capacity(capacity_);
+  }
+
+  /// Edits that outgrow the cache's size, as load_state_dict() makes them, wait in host memory.
+  View allocate_private(std::int64_t bytes) {
+    private_bytes_ += bytes;
+    if (on_cpu_ || private_bytes_ <= capacity_) return parts_.device.kernels->allocate(DType::byte, bytes);
+    return parts_.job.backend->make_mapper(parts_.job.device, true)->allocate(bytes);
+  }
+
+  /// All ranks have made the same edits, so each stores its own part of them.
+  void store_edits() {
+    for (int b = 0; on_cpu_ && b < std::ssize(blocks_); ++b) {
+      if (!has_private_pages(blocks_[b].readable)) continue;
+      // Where a page has no copy, both mappings show the same memory, and this changes nothing.
+      blocks_[b].store(0, blocks_[b].readable);
+      drop_private_pages(blocks_[b].readable);
+      if (cache_) cache_->drop(b);
+    }
+    for_each_weight([&](SharedWeight& weight) {
+      const View edited = weight.take_private();
+      if (!edited.defined()) return;
+      blocks_[weight.block()].store(weight.offset(), edited);
+      if (!edited.offloaded) parts_.device.streams->note_use(edited.storage.data_ptr());
+      if (cache_) cache_->drop(weight.block());
+    });
+    private_bytes_ = 0;
+  }
+
+  Parts parts_;
+  const ParameterTable& table_;
+  const Plan& plan_;
+  Communicator& comm_;
+  bool on_cpu_;
+  std::shared_ptr<Mapper> mapper_;
+  SharedBlocks shared_;
+  std::optional<Communicator> replicas_;
+  std::unique_ptr<Event> gathered_;
+  std::optional<WeightCache> cache_;
+  std::shared_ptr<WeightServices> services_ = std::make_shared<WeightServices>();
+
+  std::vector<SharedBlock> blocks_;
+  std::vector<int> block_of_;                           ///< For each bucket.
+  std::vector<std::shared_ptr<SharedWeight>> trained_;  ///< For each parameter. Null for an empty one.
+  std::vector<std::shared_ptr<SharedWeight>> frozen_;
+  std::int64_t largest_block_ = 0;
+  std::int64_t largest_bucket_ = 0;
+  std::int64_t capacity_ = 0;
+  std::int64_t private_bytes_ = 0;
+  bool published_ = false;  ///< In this update.
+};
+
+}  // namespace
+
+std::unique_ptr<ParameterStore> partitioned_parameters(const ParameterStore::Parts& parts) {
+  return std::make_unique<PartitionedParameters>(parts);
+}
+
+}  // namespace shardline

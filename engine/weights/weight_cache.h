@@ -1,0 +1,62 @@
+#pragma once
+
+#include "engine/shard/communicator.h"
+#include "engine/shard/copier.h"
+#include "engine/weights/use_order.h"
+
+namespace shardline {
+
+/// Copies of some blocks of weights in the device's own memory. It fetches blocks ahead of their use, on the
+/// upload lane, and evicts the one that is needed latest. No other rank takes part.
+class WeightCache {
+ public:
+  struct Entry {
+    View memory;
+    std::unique_ptr<Event> fetched;
+  };
+
+  WeightCache(DeviceContext& device, Communicator& comm, std::shared_ptr<Mapper> mapper, bool prefetches)
+      : device_(device), comm_(comm), copier_(device, std::move(mapper)), prefetches_(prefetches) {}
+
+  /// Blocks are numbered in the order of these calls. `bucket` labels the block's spans.
+  void add(const View& block, int bucket);
+  void set_capacity(std::int64_t bytes) { capacity_ = bytes; }
+  /// The most that it will hold.
+  [[nodiscard]] std::int64_t held_bytes() const { return std::min(capacity_, all_bytes_); }
+
+  /// Orders later compute after the block's fetch. It is not evicted while the result lives. Null if there is
+  /// no room for it, while the cache is paused, and in a graph capture.
+  std::shared_ptr<const Entry> acquire(int block);
+
+  /// Orders later compute after all fetches, and starts no more.
+  void pause();
+  /// Forgets a block whose values change.
+  void drop(int block);
+  /// With `after_step`, starts to fetch what the next step needs first.
+  void resume(bool after_step);
+
+ private:
+  struct Block {
+    View shared;
+    int bucket;
+  };
+
+  /// Evicts blocks that are needed later than in `distance` uses, if that makes room, and starts the fetch.
+  bool fetch(int block, std::size_t distance);
+  void prefetch();
+  void hand_to_compute(const Entry& entry);
+
+  DeviceContext& device_;
+  Communicator& comm_;
+  Copier copier_;
+  bool prefetches_;
+  bool paused_ = false;
+  std::int64_t capacity_ = 0;
+  std::int64_t used_ = 0;
+  std::int64_t all_bytes_ = 0;
+  std::vector<Block> blocks_;
+  std::map<int, std::shared_ptr<const Entry>> entries_;
+  UseOrder order_;
+};
+
+}  // namespace shardline
