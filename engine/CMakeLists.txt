@@ -53,6 +53,8 @@ foreach(source IN LISTS sources)
   cmake_path(GET folder FILENAME folder)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
+# It holds fmt's implementation, whose header must come before any use of a formatter.
+set_source_files_properties(util/text.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(shardline_command cli/main.cpp)
 target_link_libraries(shardline_command PRIVATE shardline shardline_internals)

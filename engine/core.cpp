@@ -57,8 +57,7 @@ Core::Forward::Forward(Core& core) : span_(core.device_.timeline, SpanKind::forw
   core.device_.streams->follow();
   core.check_placement();
   core.leaf_check_.note_forward();
-  // While gathers are pending, this also catches views of parameters that were made earlier.
-  if (core.auditor() != nullptr || core.parameters_->pending()) intercept_.emplace(true, core.auditor());
+  if (core.auditor() != nullptr) intercept_.emplace(true, core.auditor());
 }
 
 void Core::backward(const at::Tensor& loss, const BackwardOptions& options,
@@ -245,8 +244,9 @@ void Core::update(const StepOptions& options) {
       optimizer.attributes().show();
     }
   } catch (...) {
-    if (!team_.watchdog().failed()) parameters_->end_update();
-    parameters_->wait_at_use();  // an earlier optimizer's gathers are under way
+    if (team_.watchdog().failed()) throw;
+    parameters_->end_update();
+    parameters_->wait_for_all();  // an earlier optimizer's gathers are under way
     throw;
   }
   parameters_->end_update();

@@ -18,7 +18,8 @@ class PythonWarnings {
   PythonWarnings() = default;
   PythonWarnings(const PythonWarnings&) = delete;
   PythonWarnings& operator=(const PythonWarnings&) = delete;
-  ~PythonWarnings() noexcept(false) {  // NOLINT(bugprone-exception-escape): a warning may be an error
+  // NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): a filter may make a warning an error
+  ~PythonWarnings() noexcept(false) {
     if (std::uncaught_exceptions() > exceptions_) handler_.set_in_exception();
   }
 

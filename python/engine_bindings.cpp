@@ -1,5 +1,6 @@
 #include "engine/cli/flags.h"
 #include "engine/core.h"
+#include "engine/dispatch/write_watch.h"
 #include "python/bindings.h"
 #include "python/sources.h"
 #include "shardline/linear.h"
@@ -95,6 +96,7 @@ Core* make_core(const py::object& model, const std::vector<py::object>& optimize
 }  // namespace
 
 void bind_engine(py::module_& m) {
+  m.attr("SEES_POINTERS") = kSeesPointers<>;
   bind_options(m);
   bind_optimizer_types(m);
   py::class_<ForwardScope>(m, "ForwardScope").def("close", [](ForwardScope& forward) {

@@ -2,6 +2,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include "engine/dispatch/write_watch.h"
 #include "tests/sim/accelerator.h"
 #include "tests/support/everywhere.h"
 
@@ -124,7 +125,7 @@ TEST_P(Streams, GradientsProducedOnSeveralStreamsMatchOneProcess) {
   expect_match();
 }
 
-TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
+TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderViewOrAPointer) {
   run([&](const World& world) {
     loop.options.overlap = Overlap::full;
     const auto net = std::make_shared<Net>();
@@ -136,11 +137,24 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderView) {
     train(engine, world.rank(), 0, 4);
     EXPECT_EQ(sim::take_races().size(), 0);
 
-    // The documented blind spot shows that the gather really is still under way. Stage 3 has none.
     view.sum();
+    if (shardline::kSeesPointers<>) {
+      const void* pointer = (*net)["b3"].data_ptr();
+      sim::begin_kernel(world.device(), "a kernel that is no operator");
+      sim::access(pointer, 4, false);
+    }
+    EXPECT_EQ(sim::take_races().size(), 0);
+
+    // The documented blind spot shows that the gathers really are still under way. Stage 3 has none.
+    train(engine, world.rank(), 4, 5);
+    const auto read_by_const_pointer = [&] {
+      sim::begin_kernel(world.device(), "a kernel that takes a const pointer");
+      sim::access(view.const_data_ptr(), 4, false);
+    };
+    read_by_const_pointer();
     EXPECT_EQ(sim::take_races().empty(), loop.options.stage == 3);
     engine.wait_for_parameters();
-    view.sum();
+    read_by_const_pointer();
   });
 }
 

@@ -33,8 +33,8 @@ void SummingGroup::reduce_scatter(const View& whole, const Sum& sum) {
 void SummingGroup::reduce_as_sent(const View& whole, const Sum& sum) {
   const bool divided = whole.dtype == DType::f16 && team_.size() > 1;
   sum_shards(whole, divided);
-  kernels_.accumulate(
-      sum, {.count = 1, .own = whole.shard(team_.rank(), team_.size()), .scale = divided ? divisor() : 1.0});
+  const double scale = divided ? divisor() : 1.0;
+  kernels_.accumulate(sum, {.count = 1, .own = whole.shard(team_.rank(), team_.size()), .scale = scale});
 }
 
 void SummingGroup::reduce_at_owners(const View& whole, const Sum& sum) {

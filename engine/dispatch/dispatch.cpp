@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "engine/dispatch/write_watch.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -28,6 +29,12 @@ struct KeyAccess : c10::TensorImpl {
 std::atomic<void (*)()> error_translator = nullptr;
 /// Held while a storage's Watched is read or replaced.
 std::mutex repointing;
+
+Watcher* watcher_in(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(repointing);
+  const auto* watched = storage._mutable_data_ptr_no_checks().cast_context<Watched>(&delete_watched);
+  return watched != nullptr ? watched->watcher.get() : nullptr;
+}
 
 /// Whether the operator looks only at its operands' shapes, dtypes and devices.
 bool needs_no_values(const c10::OperatorHandle& op) {
@@ -123,10 +130,11 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 
 Watcher* watcher_of(const at::Tensor& tensor) {
   if (!tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python)) return nullptr;
-  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  const std::scoped_lock lock(repointing);
-  const auto* watched = data.cast_context<Watched>(&delete_watched);
-  return watched != nullptr ? watched->watcher.get() : nullptr;
+  return watcher_in(*tensor.storage().unsafeGetStorageImpl());
+}
+
+void report_pointer(c10::StorageImpl* storage) {
+  if (Watcher* watcher = watcher_in(*storage)) watcher->before_pointer();
 }
 
 c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher, c10::Device device) {

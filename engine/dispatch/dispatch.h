@@ -22,6 +22,9 @@ class Watcher {
   virtual bool answer(const c10::OperatorHandle& /*op*/, torch::jit::Stack& /*stack*/) { return false; }
   /// May throw. The result is kept until the operator has been launched.
   virtual std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) = 0;
+  /// After watch_writes(), when a mutable pointer to the memory is first taken. Compiled kernels, NumPy and
+  /// torch.save do that even to read.
+  virtual void before_pointer() {}
 };
 
 /// Null if the tensor's memory has none.

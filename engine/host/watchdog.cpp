@@ -138,7 +138,8 @@ void Watchdog::run_interrupt() {
     in_signal_handler = false;
     // Python adds a traceback after an empty line.
     const std::string message = Failure::current().message;
-    fail("was interrupted by " + message.substr(0, message.find("\n\n")));
+    fail("was interrupted by " +
+         message.substr(0, std::min(message.find(": <EMPTY MESSAGE>"), message.find("\n\n"))));
     throw;
   }
 }

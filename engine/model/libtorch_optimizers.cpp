@@ -52,8 +52,8 @@ class LibTorchSource : public OptimizerSource {
 
 template <class Class>
 class StockSource final : public LibTorchSource {
-  using Options = typename Class::Options;
-  using State = typename Class::State;
+  using Options = Class::Options;
+  using State = Class::State;
   static constexpr bool kSgd = std::is_same_v<Class, libtorch::Sgd>;
   static constexpr bool kAdam = requires(Options o) { o.amsgrad(); };
 
@@ -226,8 +226,7 @@ std::unique_ptr<optim::Optimizer> stock_twin(const optim::Optimizer& optimizer, 
   libtorch::with_class(type, [&]<class Class>(Class) {
     // Groups that are added later get no state, where Adagrad's constructor would allocate it.
     twin = std::make_unique<typename Class::Optimizer>(
-        std::vector<optim::OptimizerParamGroup>(),
-        dynamic_cast<const typename Class::Options&>(optimizer.defaults()));
+        std::vector<optim::OptimizerParamGroup>(), dynamic_cast<const Class::Options&>(optimizer.defaults()));
   });
   for (const auto& group : optimizer.param_groups()) twin->add_param_group(group);
   return twin;

@@ -180,12 +180,14 @@ class TensorRule final : public LocalRule {
         announcement.slots.push_back(slot);
       }
     }
-    for (const std::vector<Announcement>& theirs : parts_.comm.team().all_gather(parts_.comm.call(), own)) {
-      for (const Announcement& announced : theirs) {
-        StateLayout& layout = layouts_.at(announced.parameter) = {announced.steps, announced.values};
-        for (std::size_t i = 0; i < announced.names.size(); ++i)
-          layout.slots[announced.names[i]] = announced.slots.at(i);
-      }
+    // An all-gather would send every rank an entry for every rank, most of them empty in a large job.
+    std::vector<Announcement> all;
+    for (std::vector<Announcement>& theirs : parts_.comm.team().gather(parts_.comm.call(), own))
+      std::ranges::move(theirs, std::back_inserter(all));
+    for (const Announcement& announced : parts_.comm.team().broadcast(parts_.comm.call(), all)) {
+      StateLayout& layout = layouts_.at(announced.parameter) = {announced.steps, announced.values};
+      for (std::size_t i = 0; i < announced.names.size(); ++i)
+        layout.slots[announced.names[i]] = announced.slots.at(i);
     }
   }
 

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "engine/device/write_watch.h"
+#include "engine/dispatch/write_watch.h"
 #include "engine/shard/flags.h"
 #include "engine/util/digest.h"
 #include "engine/util/text.h"

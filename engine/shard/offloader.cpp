@@ -8,7 +8,10 @@ Offloader::Offloader(const Job& job, const Options& options, DeviceContext& devi
       comm_(comm) {
   if (!offloads_.optimizer) return;
   copier_.emplace(device, job.backend->make_mapper(job.device, true));
-  for (Buffer& buffer : buffers_) buffer = {{}, comm.make_event(), comm.make_event()};
+  for (Buffer& buffer : buffers_) {
+    buffer.ready = comm.make_event();
+    buffer.stored = comm.make_event();
+  }
 }
 
 View Offloader::allocate(DType dtype, std::int64_t count) const {
@@ -17,7 +20,6 @@ View Offloader::allocate(DType dtype, std::int64_t count) const {
 
 void Offloader::reserve(const Plan& plan) {
   const std::int64_t bytes = staging_bytes(plan, offloads_);
-  finish();  // a buffer that is replaced must be idle
   for (Buffer& buffer : buffers_) {
     if (buffer.memory.count < bytes) buffer.memory = kernels_.allocate(DType::byte, bytes);
   }

@@ -16,7 +16,7 @@ class Offloader {
   [[nodiscard]] const Sharding& offloads() const { return offloads_; }
   /// Zeros in host memory.
   [[nodiscard]] View allocate(DType dtype, std::int64_t count) const;
-  /// Makes the buffers large enough for every bucket of `plan`.
+  /// Makes the buffers large enough for every bucket of `plan`. All lanes must be idle.
   void reserve(const Plan& plan);
 
   struct Operand {

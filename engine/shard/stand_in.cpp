@@ -2,7 +2,7 @@
 
 #include <ATen/ops/where.h>
 
-#include "engine/device/write_watch.h"
+#include "engine/dispatch/write_watch.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 

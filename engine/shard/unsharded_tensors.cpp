@@ -4,8 +4,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 
-#include "engine/device/write_watch.h"
 #include "engine/dispatch/dispatch.h"
+#include "engine/dispatch/write_watch.h"
 #include "engine/util/text.h"
 
 namespace shardline {

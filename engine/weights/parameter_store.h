@@ -42,9 +42,8 @@ class ParameterStore {
   virtual void publish(int bucket) = 0;
   /// After end_update(), orders all later compute after what was published.
   virtual void wait_for_all() {}
-  /// Until wait_for_all(), each operator waits for the parameters among its operands.
+  /// With Overlap::full and until wait_for_all(), each operator waits for the parameters among its operands.
   virtual void wait_at_use() {}
-  [[nodiscard]] virtual bool pending() const { return false; }
 
   /// False for a parameter that was given other memory, as by `p.data = x`, torch::load or cuDNN's
   /// flatten_parameters().

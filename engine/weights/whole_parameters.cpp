@@ -1,4 +1,5 @@
 #include "engine/dispatch/dispatch.h"
+#include "engine/util/process_mark.h"
 #include "engine/weights/parameter_store.h"
 
 namespace shardline {
@@ -7,6 +8,7 @@ namespace {
 /// Reports uses of parameters while it is armed. It outlives the engine, as the parameters do.
 struct UseSignal {
   std::atomic<bool> armed = false;
+  ProcessMark process;
   std::mutex mutex;
   std::function<void(int parameter)> on_use;
 };
@@ -16,11 +18,17 @@ class UseWatcher final : public Watcher {
   UseWatcher(std::shared_ptr<UseSignal> signal, int parameter)
       : signal_(std::move(signal)), parameter_(parameter) {}
 
+  [[nodiscard]] bool sees_views() const override { return false; }
+
   std::shared_ptr<void> before_use(const c10::OperatorHandle& /*op*/, bool /*writes*/) override {
-    if (!signal_->armed) return nullptr;
+    before_pointer();
+    return nullptr;
+  }
+
+  void before_pointer() override {
+    if (!signal_->armed || signal_->process.inherited()) return;
     const std::scoped_lock lock(signal_->mutex);
     if (signal_->on_use) signal_->on_use(parameter_);
-    return nullptr;
   }
 
  private:
@@ -45,7 +53,7 @@ class WholeParameters final : public ParameterStore {
 
   ~WholeParameters() override {
     comm_.drain();
-    watch(false);
+    signal_->armed = false;
     const std::scoped_lock lock(signal_->mutex);
     signal_->on_use = nullptr;
   }
@@ -86,15 +94,14 @@ class WholeParameters final : public ParameterStore {
   }
 
   void wait_for_all() override {
-    if (!pending()) return;
+    if (latest_ == nullptr) return;
     // Whatever follows may read any parameter. The lane runs in order, so the last gather stands for all.
     comm_.wait(*latest_);
     latest_ = nullptr;
-    watch(false);
+    signal_->armed = false;
   }
 
-  void wait_at_use() override { watch(pending()); }
-  [[nodiscard]] bool pending() const override { return latest_ != nullptr; }
+  void wait_at_use() override { signal_->armed = latest_ != nullptr; }
 
   [[nodiscard]] bool is_bound(int p) const override {
     const at::Tensor& tensor = table_[p].tensor;
@@ -133,11 +140,8 @@ class WholeParameters final : public ParameterStore {
     flat_[p].storage = storage.getWeakStorageImpl();
     set_data(parameter.tensor,
              tensor_over(std::move(storage), parameter.dtype, parameter.sizes, parameter.strides));
-  }
-
-  void watch(bool watched) const {
-    if (signal_->armed.exchange(watched) == watched) return;
-    for (const Parameter& parameter : table_) set_watched(parameter.tensor, watched);
+    // The key stays, since views inherit it only when they are made, and Dynamo compiles again if it changes.
+    set_watched(parameter.tensor, parts_.options.overlap == Overlap::full);
   }
 
   Parts parts_;

@@ -74,8 +74,8 @@ inline bool apply_options(const std::vector<Option>& options, const std::vector<
       problem = name + " takes no value";
     } else if (option->is_switch || has_value) {
       option->set(has_value ? word->substr(name.size() + 1) : "");
-    } else if (++word != arguments.end() && !word->starts_with("--")) {
-      option->set(*word);
+    } else if (word + 1 != arguments.end() && !word[1].starts_with("--")) {
+      option->set(*++word);
     } else {
       problem = name + " needs a value";
     }

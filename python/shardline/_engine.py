@@ -85,7 +85,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         options.init = initializer_for(model, init, by_default=options.stage == 3 and weights is None)
         _pass_higher_order_operators()
         self._ignored = options.ignore
-        self._defers_gathers = options.overlap == "full"
+        self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
         self._model_adapter = WrappedModel(model)
         self._optimizer_adapters = [OptimizerAdapter(each, self.world.device) for each in self.optimizers]
         self._core = _core.Engine(self._model_adapter, self._optimizer_adapters, self.world._core, options)
@@ -168,7 +168,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             return
         else:
             self._joint_steps[-1].result = self._core.step(None, unscaled)
-        if self._defers_gathers:
+        if self._misses_compiled_reads:
             _guard_against_compiled_reads(self)
 
     @property
@@ -265,7 +265,7 @@ def _pass_higher_order_operators() -> None:
 
 
 def _guard_against_compiled_reads(engine: ShardedEngine) -> None:
-    """Compiled code reads parameters without an operator that could wait for their gather."""
+    """Compiled code reads parameters through pointers, and older versions of torch do not report that."""
     if torch._dynamo.convert_frame.FRAME_COUNTER > 0:
         engine.wait_for_parameters()
     elif _wait_for_all_parameters not in torch._dynamo.callback_handler.start_callbacks:

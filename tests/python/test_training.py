@@ -171,6 +171,17 @@ def test_inductor_matches_one_process():
     assert torch._inductor.metrics.generated_kernel_count + counters["inductor"]["fxgraph_cache_hit"] > 0
 
 
+@pytest.mark.skipif(not shardline._core.SEES_POINTERS, reason="this torch has no storage callback")
+@on_ranks(1)
+def test_inductors_kernels_set_off_the_storage_callback_that_full_overlap_rests_on():
+    torch._inductor.config.compile_threads = 1
+    compiled, values = torch.compile(torch.tanh), torch.ones(8, device=shardline.init().device)
+    compiled(values)
+    lazy = values._lazy_clone()  # copy-on-write is the same callback
+    compiled(lazy)
+    assert not torch._C._is_cow_tensor(lazy)
+
+
 @on_ranks(2)
 def test_an_lstm_that_flattens_its_parameters_matches_one_process():
     class Recurrent(nn.LSTM):

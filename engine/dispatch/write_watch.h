@@ -9,10 +9,16 @@
 namespace shardline {
 
 template <class Impl = c10::StorageImpl>
+constexpr bool kSeesPointers = requires(Impl impl) { impl.has_materializer(); };
+
+/// The callback. It tells the storage's watcher, if it has one.
+void report_pointer(c10::StorageImpl* storage);
+
+template <class Impl = c10::StorageImpl>
 void watch_writes(const c10::Storage& storage) {
-  if constexpr (requires(Impl impl) { impl.has_materializer(); }) {
+  if constexpr (kSeesPointers<Impl>) {
     Impl& impl = *storage.unsafeGetStorageImpl();
-    if (!impl.has_materializer()) impl.set_materializer([](c10::StorageImpl*) {});
+    if (!impl.has_materializer()) impl.set_materializer(&report_pointer);
   }
 }
 
@@ -20,7 +26,7 @@ void watch_writes(const c10::Storage& storage) {
 /// to read. Nothing where torch cannot tell.
 template <class Impl = c10::StorageImpl>
 std::optional<bool> maybe_written(const c10::Storage& storage) {
-  if constexpr (requires(Impl impl) { impl.has_materializer(); }) {
+  if constexpr (kSeesPointers<Impl>) {
     const Impl& impl = *storage.unsafeGetStorageImpl();
     return !impl.has_materializer();
   } else {
