@@ -26,7 +26,7 @@ endef
 COMPILE = @$(IN_VENV) cmake --build $(BUILD) --parallel $(JOBS)
 FIND_GOOGLE = @test -d .deps || echo | $(CXX) -x c++ -E -include gtest/gtest.h -include benchmark/benchmark.h - >/dev/null 2>&1 || cmake/fetch.sh
 
-.PHONY: all demo test test-build test-cpp test-python lint format bench gpu-check deps clean
+.PHONY: all demo test test-build test-cpp test-python lint format bench gpu-race gpu-check deps clean
 .NOTPARALLEL:
 
 all:
@@ -76,6 +76,13 @@ bench:
 	$(BUILD)/bench/shardline_bench
 	@$(IN_VENV) OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 bench/loops.py
 	@$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
+
+# Like gpu-check, it uses the torch that is installed, and needs no network after `make deps`.
+gpu-race:
+	@cmake -S . -B build-gpu -DSHARDLINE_CUDA=ON -DSHARDLINE_PYTHON=ON -DCMAKE_CUDA_ARCHITECTURES=native \
+		-DCMAKE_PREFIX_PATH="$(CURDIR)/.deps/usr" -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
+	@cmake --build build-gpu --parallel $(JOBS) --target shardline_python
+	@PYTHONPATH=build-gpu/python $(PYTHON) bench/llama.py $(ARGS)
 
 gpu-check:
 	@cmake/gpu_check.sh $(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))")

@@ -5,7 +5,7 @@ from html import escape
 ROW, LABELS, PANEL, LONGEST = 26, 130, 320, 240
 
 
-def draw(results: dict[str, tuple[float, float]]) -> str:
+def draw(results: dict[str, list[float]]) -> str:
     height = ROW * (len(results) + 1) + 10
     shapes = ['<rect width="100%" height="100%" fill="white"/>']
     for panel, (title, digits) in enumerate((("milliseconds per step", 0), ("peak bytes per parameter", 1))):

@@ -1,8 +1,10 @@
-"""What a plain PyTorch loop costs on the engine: stock clipping, and Muon beside DDP's.
+"""What a plain PyTorch loop costs on the engine: stock clipping, Muon beside DDP's, and compiled code.
 
 Run it under torchrun. The rivals take turns, step by step, in the same processes.
 """
 
+import ctypes
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardline
-from peers import CONTEXT, VOCABULARY, Gpt, adamw
+from peers import CONTEXT, VOCABULARY, Gpt
+from rivals import adamw
 
 #: What comes before the timed part, and the timed part.
 Rival = tuple[Callable[[], object], Callable[[], object]]
@@ -66,10 +69,44 @@ def muon_step(sharded: bool) -> Rival:
     return backward, optimizer.step
 
 
+def hidden_on_a_simulated_link(compiled: bool) -> None:
+    """With overlap="full", on a link where a step's communication takes as long as its backward."""
+    link = ctypes.CDLL(f"{os.environ['SHARDLINE_BUILD']}/bench/libshardline_slow_link.so")
+    link.simulate_link.argtypes = [ctypes.c_double] * 2
+    batch, weights, seconds_per_byte = torch.randn(192, 256), [], 0.0
+    for on_link in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(48)))
+        for layer in model if compiled else ():
+            layer.compile()  # a graph of the whole model would hand over all gradients at its end
+        link.simulate_link(seconds_per_byte, 0)
+        engine = shardline.ShardedEngine(model, adamw(model), bucket_bytes="512KiB", overlap="full")
+        backwards, shares = [], []
+        for _ in range(9):
+            with engine.profile() as profile:
+                for _ in range(8):
+                    loss = engine(batch).square().mean()
+                    start = time.perf_counter()
+                    engine.backward(loss)
+                    backwards.append(time.perf_counter() - start)
+                    engine.step()
+            shares.append(profile.summary().overlap)
+        weights.append(engine.master_weights())
+        if not on_link:
+            dist.broadcast(backward := torch.tensor(statistics.median(backwards)), 0)
+            seconds_per_byte = backward.item() / 2 / sum(parameter.nbytes for parameter in model.parameters())
+    link.simulate_link(0, 0)
+    torch.testing.assert_close(weights[0], weights[1], atol=0, rtol=0)
+    if dist.get_rank() == 0:
+        print(f"hidden, {'compiled' if compiled else 'eager'}: {statistics.median(shares):.0%}")
+
+
 def main() -> None:
     shardline.init(devices="cpu")
     race("a step", {"clip_grad_norm_": clipped_step(True), "max_grad_norm": clipped_step(False)}, 25)
     race("Muon's step()", {"shardline": muon_step(True), "DDP": muon_step(False)}, 9)
+    for compiled in (False, True):
+        hidden_on_a_simulated_link(compiled)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -239,3 +240,20 @@ def test_the_port_in_the_manual_follows_ddp_and_each_resumes_from_the_other(tmp_
         figures.append([float(number) for number in re.findall(r"[\d.]+", output.getvalue())])
     assert len(figures[0]) == (18 if shardline.init().rank == 0 else 0) and ddp != ours
     assert figures[1] == pytest.approx(figures[0], abs=2e-5)
+
+
+def test_the_gpu_race_runs_tiny_on_the_cpu():
+    tiny = ["--layers=1", "--width=32", "--vocabulary=64", "--context=8", "--steps=1", "--most-layers=2"]
+    engines = ["shardline-3-offload", "ddp", "fsdp2-3-offload"]
+    command = [
+        sys.executable,
+        ROOT / "bench/llama.py",
+        *tiny,
+        "--peak-tflops=0.001",
+        "--largest",
+        "shardline-3",
+    ]
+    output = run(*command, "--engines", *engines, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    for name in engines:
+        assert re.search(rf"^{name} +[1-9]\d* +[\d.]+% +[\d.]+ GB +-?[\d.]+ ms$", output, re.MULTILINE)
+    assert "largest model, shardline-3: 0.000 B or more" in output
