@@ -1,14 +1,15 @@
-"""Draws the race of peers.py as two bar charts side by side."""
+"""Draws the race of peers.py as bar charts side by side."""
 
 from html import escape
 
-ROW, LABELS, PANEL, LONGEST = 26, 130, 320, 240
+ROW, LABELS, PANEL, LONGEST = 26, 130, 240, 180
 
 
-def draw(results: dict[str, list[float]]) -> str:
+def draw(columns: dict[str, int], results: dict[str, list[float]]) -> str:
+    """`columns` has each chart's title and the decimals of its figures."""
     height = ROW * (len(results) + 1) + 10
     shapes = ['<rect width="100%" height="100%" fill="white"/>']
-    for panel, (title, digits) in enumerate((("milliseconds per step", 0), ("peak bytes per parameter", 1))):
+    for panel, (title, digits) in enumerate(columns.items()):
         left, most = LABELS + panel * PANEL, max(figures[panel] for figures in results.values())
         shapes.append(f'<text x="{left}" y="18" font-weight="bold">{title}</text>')
         for row, (name, figures) in enumerate(results.items(), start=1):
@@ -18,5 +19,7 @@ def draw(results: dict[str, list[float]]) -> str:
             shapes.append(f'<text x="{left + length + 6}" y="{top + 15}">{figures[panel]:.{digits}f}</text>')
             if panel == 0:
                 shapes.append(f'<text x="{left - 8}" y="{top + 15}" text-anchor="end">{escape(name)}</text>')
-    size = f'width="{LABELS + 2 * PANEL}" height="{height}" font-family="sans-serif" font-size="13"'
+    size = (
+        f'width="{LABELS + len(columns) * PANEL}" height="{height}" font-family="sans-serif" font-size="13"'
+    )
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])

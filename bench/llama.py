@@ -124,7 +124,9 @@ def race(options: argparse.Namespace, ranks: int, on_cpu: bool) -> None:
 
 
 def ran_out_of_memory(error: RuntimeError) -> bool:
-    return any(phrase in str(error).lower() for phrase in ("out of memory", "host memory"))
+    """As torch, cuBLAS and shardline say it, or torchrun when a control group's limit has ended a rank."""
+    phrases = ("out of memory", "alloc_failed", "host memory", "sigkill")
+    return any(phrase in str(error).lower() for phrase in phrases)
 
 
 def largest(name: str, options: argparse.Namespace, ranks: int, on_cpu: bool) -> str:

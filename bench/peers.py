@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from chart import draw
-from rivals import RIVALS, measured, report, wrap
+from rivals import RIVALS, Step, measured, report, wrap
 
 ENGINES = [name for name in RIVALS if not name.endswith("offload")]
 CONTEXT, VOCABULARY, WIDTH, LAYERS = 64, 2048, 640, 10
@@ -46,6 +46,12 @@ def kilobytes(field: str) -> int:
     return int(fields[field].split()[0])
 
 
+def milliseconds(step: Step, batch: Tensor) -> float:
+    start = time.perf_counter()
+    step(batch)
+    return 1e3 * (time.perf_counter() - start)
+
+
 def measure(name: str, options: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
     importlib.import_module("deepspeed" if "deepspeed" in name else "torch.distributed.fsdp")
@@ -56,22 +62,22 @@ def measure(name: str, options: argparse.Namespace) -> None:
     step = wrap(
         name, model, torch.bfloat16 if options.precision == "bf16" else torch.float32, torch.device("cpu")
     )
-    batch = torch.randint(VOCABULARY, (options.tokens // CONTEXT, CONTEXT + 1))
-    times = []
-    for _ in range(2 + options.steps):
-        start = time.perf_counter()
-        step(batch)
-        times.append(1e3 * (time.perf_counter() - start))
-    # Pages that the ranks share are resident in each of them, and count once.
-    peak = max(built, kilobytes("VmHWM") - kilobytes("RssShmem") * (1 - 1 / dist.get_world_size()))
-    report(statistics.median(times[2:]), 1024 * (peak - resting) / count)
+    times, peaks = [], []
+    for tokens in options.tokens:
+        batch = torch.randint(VOCABULARY, (tokens // CONTEXT, CONTEXT + 1))
+        times.append(statistics.median([milliseconds(step, batch) for _ in range(2 + options.steps)][2:]))
+        # Pages that the ranks share are resident in each of them, and count once.
+        peaks.append(max(built, kilobytes("VmHWM") - kilobytes("RssShmem") * (1 - 1 / dist.get_world_size())))
+    report(*times, 1024 * (peaks[0] - resting) / count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--tokens", type=int, default=CONTEXT, help="for each rank and step")
+    parser.add_argument(
+        "--tokens", type=int, nargs="+", default=[CONTEXT, 512], help="for each rank and step"
+    )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=2, help="each engine's best round counts")
@@ -84,11 +90,19 @@ def main() -> None:
         {name: measured(["--measure", name], options.ranks, on_cpu=True) for name in options.engines}
         for _ in range(options.rounds)
     ]
-    best = {name: min(results[name] for results in rounds) for name in options.engines}
-    for name, (milliseconds, peak) in best.items():
-        print(f"{name:18}{milliseconds:8.0f} ms{peak:7.1f} bytes per parameter")
+    best = {
+        name: torch.tensor([results[name] for results in rounds]).amin(0).tolist() for name in options.engines
+    }
+    columns = {f"ms for a step of {tokens} tokens": 0 for tokens in options.tokens}
+    columns["peak bytes per parameter"] = 1
+    print(" " * 18, *columns, sep="  ")
+    for name, figures in best.items():
+        cells = zip(columns.items(), figures, strict=True)
+        print(
+            f"{name:18}", *(f"{figure:{len(title)}.{digits}f}" for (title, digits), figure in cells), sep="  "
+        )
     if options.chart:
-        options.chart.write_text(draw(best))
+        options.chart.write_text(draw(columns, best))
 
 
 if __name__ == "__main__":

@@ -30,13 +30,18 @@ sanitize() {
   SHARDLINE_TEST_GPU=1 compute-sanitizer --tool "$1" --target-processes all --kernel-name kns=shardline \
     --report-api-errors no --error-exitcode 1 $build/tests/shardline_tests --gtest_brief=1 --gtest_filter="$2"
 }
+mapping() {
+  local report
+  report=$($build/bin/shardline doctor --ranks 2 --devices 0 --share-devices)
+  echo "$report"
+  [ "$(grep -c 'read each other' <<<"$report")" = 2 ]
+}
 gpt() { $build/examples/train_gpt --devices cuda --steps 200 "$@" | grep -E '^(training|step 200|held-out)'; }
 
-check "stage 3's mapping of memory, between two ranks on one card" \
-  bash -c "$build/bin/shardline doctor --ranks 2 --devices 0 --share-devices | tee /dev/stderr | grep -c 'read each other' | grep -qx 2"
+check "stage 3's mapping of memory, between two ranks on one card" mapping
 check "kernels against the CPU's" tests '*DeviceKernels*'
 # One rank uses NCCL. More use it too where each has a card, and otherwise share through the host.
-check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:Checkpoint.Version*'
+check "training, precision, checkpoints and faults" tests '*native*:LossScale.*:Checkpoint.EveryVersion*'
 check "the same between NCCL ranks, over sockets where they share a card" tests \
   '*Clipped*native*:*EveryOverlap*native_stage2:*TwoEngines*native_stage2:*TwoHosts*native*:*SixteenBitsStay*native*:Faults*native_rank2' nccl
 check "collectives on every card" $build/bin/shardline doctor --devices cuda --ranks "$cards"

@@ -59,6 +59,7 @@ class GpuMapper : public Mapper {
   }
 
   [[nodiscard]] bool capturing() const final {
+    const c10::cuda::CUDAGuard on_device(device_);
     return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
   }
 

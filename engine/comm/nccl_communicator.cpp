@@ -18,9 +18,9 @@ constexpr double kSecondsForVerdict = 3;
 /// For a thread of our own. Without the relaxed mode, its calls would break the capture of any CUDA graph
 /// in the process.
 void prepare_cuda_thread(c10::Device device) {
+  c10::cuda::set_device(device.index());  // first, or the next call opens a context on GPU 0
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
-  c10::cuda::set_device(device.index());
 }
 
 }  // namespace

@@ -16,12 +16,13 @@ using Initializer = decltype(Options::init);
 /// All bits set is NaN in every floating format.
 constexpr int kUnset = 0xff;
 
+/// Seeds the CPU's generator and, if `device` is a GPU, that one's too.
 void with_seed(std::uint64_t seed, c10::Device device, const std::function<void()>& work) {
   at::Generator generator = at::globalContext().defaultGenerator(device.is_cuda() ? device : c10::kCPU);
   const at::Tensor state = generator.get_state();
   const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
   generator.set_current_seed(seed);
-  work();
+  device.is_cuda() ? with_seed(seed, c10::kCPU, work) : work();
 }
 
 at::Tensor initialized(const Item& item, const Initializer& init, c10::Device device, std::uint64_t seed) {
