@@ -114,10 +114,12 @@ def test_modules_extra_state_comes_back_from_a_checkpoint_and_an_export(tmp_path
     ("options", "answer"),
     [
         ("--params=1B --memory=80GB", r'yes, with stage=1, precision="fp32"'),
-        ("--params=7B --memory=80GB --ranks=8 --reserve=50GB", r'yes, with stage=2, precision="bf16"'),
-        ("--params=7B --memory=40GB --precision=bf16", r"no\. .*\nIt fits on 4 ranks with stage=2"),
+        ("--params=7B --memory=80GB --ranks=8 --reserve=30GB", r'yes, with stage=2, precision="fp32"'),
+        ("--params=7B --memory=80GB --ranks=8 --reserve=50GB", r'yes, with stage=3, precision="fp32"'),
+        ("--params=7B --memory=40GB --precision=bf16", r"no\. .*\nIt fits on 3 ranks with stage=3"),
+        ("--params=7B --memory=40GB --precision=bf16 --host-memory=256GB", r'yes, .*offload="all"'),
         ("--params=7B --memory=24GB --trainable=0.5%", r'yes, with stage=1, precision="bf16"'),
-        ("--params=70B --memory=80GB --ranks=64", r"no\. .*\nMore ranks do not help"),
+        ("--params=400B --memory=80GB --ranks=64", r"no\. .*\nMore ranks do not help"),
     ],
 )
 def test_plan_answers_whether_a_model_fits(options, answer):

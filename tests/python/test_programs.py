@@ -147,7 +147,7 @@ def test_gpt_writes_all_three_reports(tmp_path):
         ("--data=missing", "does not exist"),
         ("--data=empty", "is empty"),
         ("--data=short", "too short"),
-        ("--stage=3", "from 1 to 2"),
+        ("--stage=4", "from 1 to 3"),
         ("--precision=fp8", "bf16"),
         ("--colour", "no option"),
         ("--heads=5", "multiple"),
@@ -219,9 +219,9 @@ def test_the_readmes_program_and_the_gpt_build_against_an_installed_shardline(tm
 
 
 def test_the_muon_example_learns():
-    output = run(*torchrun(2), ROOT / "examples/muon.py", "--steps=41").stdout
+    output = run(*torchrun(2), ROOT / "examples/muon.py", "--steps=100").stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-    assert "['by tensor', 'fused']" in output and losses[-1] < losses[0] / 4
+    assert "['by tensor', 'fused']" in output and losses[-1] < losses[0] / 10
 
 
 @on_ranks(2)
