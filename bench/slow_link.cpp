@@ -8,9 +8,8 @@
 #include "engine/world/job.h"
 #include "shardline/world.h"
 
+namespace shardline {
 namespace {
-
-using namespace shardline;
 
 class SlowGroup final : public Group {
  public:
@@ -92,8 +91,10 @@ class SlowBackend final : public Backend {
 };
 
 }  // namespace
+}  // namespace shardline
 
 void simulate_link(double seconds_per_byte, double fetch_seconds_per_byte) {
+  using namespace shardline;
   const bool real = seconds_per_byte == 0 && fetch_seconds_per_byte == 0;
   World::from_environment().job()->backend =
       real ? cpu_backend()

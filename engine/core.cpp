@@ -192,9 +192,12 @@ StepReport Core::report(const StepOptions& options) {
 }
 
 void Core::rebind_parameters() {
+  std::vector<int> unbound;
   for (int p = 0; p < table_.count(); ++p) {
-    if (!parameters_->is_bound(p)) parameters_->rebind(p);
+    if (!parameters_->is_bound(p)) unbound.push_back(p);
   }
+  if (!unbound.empty()) table_.require_no_ties();
+  for (const int p : unbound) parameters_->rebind(p);
 }
 
 void Core::decide(const StepOptions& options, const StepReport& agreed, const std::vector<bool>& stepping) {
@@ -209,7 +212,9 @@ void Core::decide(const StepOptions& options, const StepReport& agreed, const st
     decision_ = {nullptr, gradients_.generation(), std::vector<bool>(optimizers_.size())};
     ++steps_;
     if (counts.threw) {
-      if (team_.rank() == 0) TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
+      if (team_.rank() == 0) {
+        TORCH_WARN("shardline skipped a step on all ranks, because a backward threw.");
+      }
       decision_.outcome = control_.skip(NAN);
     } else if (std::ranges::find(gradients_.present(), true) == gradients_.present().end()) {
       decision_.outcome = control_.skip(0);

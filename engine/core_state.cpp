@@ -43,7 +43,8 @@ void Core::come_to_rest(const Call& call) {
 TrainingState Core::training_state() {
   // Partitioned weights that are written stay whole until they are stored, so that happens often.
   const auto wrote_frozen = [this, waiting = std::int64_t{0}](std::int64_t bytes) mutable {
-    if ((waiting += bytes) < table_.plan().bucket_bytes()) return;
+    waiting += bytes;
+    if (waiting < table_.plan().bucket_bytes()) return;
     waiting = 0;
     parameters_->begin_update();
   };

@@ -78,6 +78,9 @@ class PythonModel final : public ModelSource {
   std::optional<std::string> name_for(const std::string& stored) override {
     return adapter_.call<std::optional<std::string>>("name_for", stored);
   }
+  std::string original_of(const std::string& name) override {
+    return adapter_.call<std::string>("original_of", name);
+  }
 
   std::string random_state() override { return adapter_.call<std::string>("random_state"); }
   void set_random_state(const std::string& state) override { adapter_.call<void>("set_random_state", state); }

@@ -78,7 +78,7 @@ class DeviceMapper final : public GpuMapper {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    properties_.location.id = device.index();
+    properties_.location.id = static_cast<unsigned char>(device.index());
     // Where this fails, so does create(), whose error is then reported on all ranks.
     SHARDLINE_DRIVER(cuMemGetAllocationGranularity)(&granularity_, &properties_,
                                                     CU_MEM_ALLOC_GRANULARITY_MINIMUM);

@@ -107,7 +107,11 @@ bool LeafHooks::observed() const {
     return dynamic_cast<const BeforeHook*>(hook.get()) == nullptr;
   };
   return std::ranges::any_of(node.pre_hooks(), is_foreign) || node.post_hooks().size() > 1 ||
-         !node.tensor_pre_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr;
+         !node.tensor_pre_hooks().empty() || observed_after_accumulation();
+}
+
+bool LeafHooks::observed_after_accumulation() const {
+  return attached_->node->tensor_post_acc_grad_hooks() != nullptr;
 }
 
 std::optional<Owner> owner_of(const at::Tensor& tensor) {

@@ -32,6 +32,8 @@ class LeafHooks {
 
   /// Whether anyone else wants to see the gradient.
   [[nodiscard]] bool observed() const;
+  /// Whether the user has a hook that runs after the gradient is accumulated.
+  [[nodiscard]] bool observed_after_accumulation() const;
 
  private:
   struct Attached;

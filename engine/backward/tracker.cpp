@@ -3,6 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "engine/util/text.h"
+
 namespace shardline {
 namespace {
 
@@ -130,6 +132,13 @@ void BackwardTracker::after_gradient(int parameter) {
   // The mean of no tokens is NaN, and its weight of zero would not remove that.
   if (pass_ && pass_->options.weight == 0) gradient.reset();
   in_hook([&] {
+    if (parts_.gradients.counts().passes > 1 && hooks_[parameter]->observed_after_accumulation() &&
+        !std::exchange(warned_of_hook_, true)) {
+      TORCH_WARN(text(
+          "{} has a post-accumulate hook, which sees this backward's gradient alone, and not the sum of the "
+          "step's backwards. To read or edit the sum, use p.grad after the last backward.",
+          parts_.table[parameter].name));
+    }
     if (gradient.defined()) parts_.gradients.note_gradient(parameter);
     parts_.reducer.receive(parameter, gradient);
   });

@@ -75,6 +75,7 @@ class BackwardTracker final : public RunningBackward::Member,
   bool plain_last_ = true;
   bool retired_ = false;
   int alone_among_ = 1;  ///< The number of engines that had been made when this one had no rivals.
+  bool warned_of_hook_ = false;
   bool silenced_ = false;
   std::exception_ptr stored_;
 

@@ -1,6 +1,6 @@
 #include "engine/checkpoint/initial_weights.h"
 
-#include <unordered_set>
+#include <unordered_map>
 
 #include "engine/checkpoint/background.h"
 #include "engine/checkpoint/weights.h"
@@ -27,24 +27,40 @@ InitialValues::Readers readers_for(ModelSource& model, const Options& options) {
     if (found == state.tensors.end() || !found->second.read) continue;
     readers[target.tensor.unsafeGetTensorImpl()] = found->second.read;
     // Wrapping leaves an ignored tensor alone, unless it is in the optimizer.
-    if (is_ignored(target.name, options.ignore) && !target.tensor.is_meta())
+    if (is_ignored(target.name, options.ignore) && !target.tensor.is_meta()) {
       TORCH_WARN(text("{} is in ignore, so it gets no values from {} unless it is trained.", target.name,
                       source.string()));
+    }
   }
   if (readers.empty()) {
     throw FileError(source, text("is of another model: it has none of this model's tensors, such as {}.",
                                  targets.front().name));
   }
-  const std::unordered_set<std::string> missing(match.missing_keys.begin(), match.missing_keys.end());
+  std::unordered_map<std::string, at::Tensor> by_name;
+  for (const NamedTensor& target : targets) by_name[target.name] = target.tensor;
   std::vector<std::string> kept;
-  for (const NamedTensor& target : targets) {
-    if (missing.contains(target.name) && !target.tensor.is_meta()) kept.push_back(target.name);
+  std::vector<std::string> unfilled;
+  for (const std::string& name : match.missing_keys) {
+    const auto original = by_name.find(model.original_of(name));
+    if (original != by_name.end() && readers.contains(original->second.unsafeGetTensorImpl())) {
+      readers[by_name.at(name).unsafeGetTensorImpl()] = readers.at(original->second.unsafeGetTensorImpl());
+    } else {
+      (by_name.at(name).is_meta() ? unfilled : kept).push_back(name);
+    }
   }
-  if (!kept.empty())
+  if (!kept.empty()) {
     TORCH_WARN(text("{} lacks {}, so the model keeps its own.", source.string(), first_of(kept)));
-  if (!match.unexpected_keys.empty())
-    TORCH_WARN(
-        text("{} has {}, which the model does not take.", source.string(), first_of(match.unexpected_keys)));
+  }
+  if (!match.unexpected_keys.empty()) {
+    const std::string advice =
+        unfilled.empty() ? ""
+                         : text(
+                               " It lacks {}, which init would fill with new values. If these are the same "
+                               "weights under other names, load the model with from_pretrained instead.",
+                               first_of(unfilled));
+    TORCH_WARN(text("{} has {}, which the model does not take.{}", source.string(),
+                    first_of(match.unexpected_keys), advice));
+  }
   return readers;
 }
 

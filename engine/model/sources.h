@@ -43,6 +43,8 @@ class ModelSource {
   virtual decltype(Options::init) initializer() { return {}; }
   /// The model's name for one that a file has, or nothing if that tensor is obsolete.
   virtual std::optional<std::string> name_for(const std::string& stored) { return stored; }
+  /// The tensor of which this one starts as a copy, or its own name.
+  virtual std::string original_of(const std::string& name) { return name; }
   /// The state of the language's own random generators.
   virtual std::string random_state() { return ""; }
   virtual void set_random_state(const std::string& /*state*/) {}

@@ -14,6 +14,8 @@ from ._model import WRAPPERS, ModelAdapter
 _OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
 # What PEFT adds to the paths of the model that it adapts.
 _PEFT_PARTS = r"^base_model\.model\.|\.base_layer(?=\.)|\.original_module(?=\.)"
+#: PEFT's tables of whole copies of a module, one for each adapter, and where it keeps the original.
+PEFT_COPIES = {"modules_to_save": "original_module", "ln_tuning_layers": "base_layer"}
 _RENAMED = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -46,6 +48,11 @@ def renamer(model: nn.Module) -> Callable[[str], str | None]:
         return None if any(re.search(pattern, name) for pattern in obsolete) else stored
 
     return rename
+
+
+def original_of(name: str) -> str:
+    """The tensor from which PEFT copied this one, or its own name."""
+    return re.sub(rf"\.({'|'.join(PEFT_COPIES)})\.[^.]+", lambda found: f".{PEFT_COPIES[found[1]]}", name)
 
 
 def config_files(model: nn.Module) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._conventions import renamer
+from ._conventions import PEFT_COPIES, original_of, renamer
 from ._model import ModelAdapter, walk
 
 Init = Callable[[nn.Module], object]
@@ -44,6 +44,23 @@ def _skeleton(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
     return skeleton
 
 
+def _is_lora(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.tuners.lora.")
+
+
+def _require_known_adapter(modules: dict[str, nn.Module], name: str) -> None:
+    """Most of PEFT's methods set their first values in their constructors, which cannot be repeated."""
+    parts = name.split(".")
+    for depth, part in enumerate(parts):
+        layer = modules["".join(f"{outer}." for outer in parts[:depth])]
+        is_plain_lora = _is_lora(layer) and part.endswith(("_A", "_B"))
+        if part in getattr(layer, "adapter_layer_names", ()) and not (is_plain_lora or part in PEFT_COPIES):
+            raise ValueError(
+                f"model.{name} is on meta, and of PEFT's adapters init can fill only plain LoRA. "
+                "Load the base model with from_pretrained, and add this adapter to that."
+            )
+
+
 def _own_initializers(path: list[nn.Module]) -> Iterator[Callable[[], object]]:
     """What building the last of these modules, each inside the one before, would have run on it."""
     module = path[-1]
@@ -55,9 +72,8 @@ def _own_initializers(path: list[nn.Module]) -> Iterator[Callable[[], object]]:
         is_adapter = any(hasattr(each, "adapter_layer_names") for each in path[:-1])
         if not is_adapter or path[-2]._modules.get("base_layer") is module:
             yield functools.partial(models[-1]._init_weights, module)
-    if reset_lora := getattr(
-        module, "reset_lora_parameters", None
-    ):  # PEFT, whose second matrix must start at zero
+    if _is_lora(module) and (reset_lora := getattr(module, "reset_lora_parameters", None)):
+        # Its second matrix must start at zero.
         configs: dict[str, Any] = next(
             (vars(each)["peft_config"] for each in path if "peft_config" in vars(each)), {}
         )
@@ -78,10 +94,9 @@ class Initializer:
 
     def __call__(self, name: str, tensor: Tensor) -> None:
         prefix = name[: name.rfind(".") + 1]
-        if (
-            prefix not in self._modules
-        ):  # it is only in the optimizer, and the engine says that it got no values
-            return
+        if prefix not in self._modules:
+            return  # it is only in the optimizer, and the engine says that it got no values
+        _require_known_adapter(self._modules, name)
         if self._made[0] != prefix:
             self._made = (None, {})
             self._made = (prefix, self._make(prefix, tensor.device))
@@ -151,6 +166,8 @@ def initializer_for(model: nn.Module, init: object, by_default: bool) -> Initial
 
 class WrappedModel(ModelAdapter):
     """Also answers what the engine asks while it fills the model from files."""
+
+    original_of = staticmethod(original_of)
 
     @functools.cached_property
     def name_for(self) -> Callable[[str], str | None]:

@@ -29,6 +29,19 @@ def as_parameter(values: Tensor, like: Tensor) -> Tensor:
     return parameter
 
 
+def elementwise_attributes(parameter: Tensor) -> dict[str, Tensor]:
+    """Those with a value for each element, such as a mask."""
+    held = vars(parameter).items()
+    return {name: t for name, t in held if isinstance(t, Tensor) and t.dim() and t.shape == parameter.shape}
+
+
+def as_small_parameter(values: Tensor, like: Tensor) -> Tensor:
+    parameter = as_parameter(values, like)
+    for name, whole in elementwise_attributes(like).items():
+        vars(parameter)[name] = whole[tuple(map(slice, values.shape))].detach().clone()
+    return parameter
+
+
 def is_bookkeeping(attribute: str) -> bool:
     """Whether the attribute comes from torch, a scheduler or the engine, and not from the class."""
     return attribute in ("param_groups", "state", "step", TAKEOVER) or attribute.endswith("_hooks")
@@ -156,7 +169,9 @@ class LocalOptimizer:
         if group not in self._fillers:
             values = torch.randn(small_shape(like), generator=self._noise, device="cpu")
             self._fillers[group] = (
-                as_parameter(values.to(like.device, torch.promote_types(like.dtype, torch.float32)), like),
+                as_small_parameter(
+                    values.to(like.device, torch.promote_types(like.dtype, torch.float32)), like
+                ),
                 {},
             )
         filler, state = self._fillers[group]

@@ -13,7 +13,7 @@ from torch.optim import SGD, Adam, Optimizer
 from . import _core, _extra
 from ._local import LocalOptimizer, LocalTensors
 from ._state import FusedState, ShownState, StateRow, UserState
-from ._trial import Verdict, refusal, try_out
+from ._trial import Verdict, refusal, switches, try_closure, try_out
 
 # These describe the group's members or PyTorch's implementation, not the update.
 _NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable"})
@@ -40,7 +40,8 @@ class OptimizerAdapter:
         self._device = device
         self._fused = _can_fuse(optimizer)
         self._verdict: Verdict | None = None
-        self._tried_on = 0
+        self._tried: set[object] = set()
+        self._takes_closures = self._fused
         self._shown: ShownState = FusedState(optimizer)
         self._local: LocalOptimizer | None = None
         #: What the user passed to the `step()` that is in progress, but for the closure.
@@ -63,18 +64,27 @@ class OptimizerAdapter:
             self._verdict = try_out(self._optimizer, self._device)
             self._shown = UserState(self._optimizer, self._verdict, self._device)
             self._local = LocalOptimizer(self._optimizer)
-        elif self._tried_on != self.membership():
+        elif self._case(self._verdict) not in self._tried:
             now = try_out(self._optimizer, self._device)
             if self._verdict.by_slice and not now.by_slice:
                 raise refusal(
                     self._optimizer,
-                    "its new group needs whole tensors, and its state is in slices",
+                    "a new group or a changed setting needs whole tensors, and its state is in slices",
                     "Wrap the model again.",
                 )
             self._verdict.keys.update(now.keys)
             self._verdict.slots.update(now.slots)
-        self._tried_on = self.membership()
+        self._tried.add(self._case(self._verdict))
         return _core.Rule.by_slice if self._verdict.by_slice else _core.Rule.by_tensor
+
+    def _case(self, verdict: Verdict) -> object:
+        """What a trial vouches for. Whole tensors suit any setting, but slices only those that were tried."""
+        return self.membership(), *(map(switches, self._optimizer.param_groups) if verdict.by_slice else ())
+
+    def allow_closure(self) -> None:
+        if not self._takes_closures:
+            try_closure(self._optimizer, self._device)
+            self._takes_closures = True
 
     def membership(self) -> int:
         return abs(hash(tuple([id(p) for group in self._optimizer.param_groups for p in group["params"]])))

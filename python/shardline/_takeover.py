@@ -98,6 +98,8 @@ class Takeover:
             closure, args = args[0], (None, *args[1:])
         else:
             closure = kwargs.pop("closure", None)
+        if closure is not None:
+            engine._optimizer_adapters[self._index].allow_closure()
         with torch.enable_grad():
             loss = None if closure is None else closure()
         engine._take_step(self._index, (args, kwargs), _unscale(optimizer))

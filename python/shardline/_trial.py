@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +16,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._local import LocalOptimizer, as_parameter, is_bookkeeping, members_of, replaced, small_shape
+from ._local import (
+    LocalOptimizer,
+    as_small_parameter,
+    elementwise_attributes,
+    is_bookkeeping,
+    members_of,
+    replaced,
+    small_shape,
+)
 from ._takeover import can_take_over, own_step
 
 _STEPS = 24
@@ -35,6 +44,17 @@ class Verdict:
 def refusal(optimizer: Optimizer, reason: str, fix: str) -> ValueError:
     kind = type(optimizer)
     return ValueError(f"{kind.__module__}.{kind.__name__} cannot be partitioned: {reason}. {fix}")
+
+
+def switches(group: dict[str, Any]) -> str:
+    """The settings that may choose another way through a step: flags, names, and which numbers are zero."""
+    return repr(
+        {
+            key: bool(value) if isinstance(value, (int, float)) else value
+            for key, value in group.items()
+            if key != "lr" and isinstance(value, (int, float, str, type(None)))
+        }
+    )
 
 
 def _is_elementwise_state(held: dict[Any, Any], parameter: Tensor) -> bool:
@@ -90,15 +110,14 @@ class _Trial:
         self._groups: list[tuple[dict[str, Any], list[int]]] = []
         kinds: set[object] = set()
         for group in optimizer.param_groups:
-            by_dimensions = {p.dim(): at for at, p in enumerate(group["params"]) if p.numel() > 0}
-            settings = {
-                key: value for key, value in group.items() if isinstance(value, (bool, str, type(None)))
+            places = {
+                (p.dim(), *elementwise_attributes(p)): at for at, p in enumerate(group["params"]) if p.numel()
             }
-            kind = (repr(settings), bool(group.get("weight_decay")), tuple(sorted(by_dimensions)))
-            if by_dimensions and kind not in kinds and len(kinds) < _MOST_GROUPS:
+            kind = (switches(group), frozenset(places))
+            if places and kind not in kinds and len(kinds) < _MOST_GROUPS:
                 kinds.add(kind)
                 # Two of each, since a class may couple the tensors of one kind.
-                self._groups.append((group, sorted(by_dimensions.values()) * 2))
+                self._groups.append((group, sorted(places.values()) * 2))
         #: The keys of the state that had a value for each element of a local tensor.
         self.slots: set[str] = set()
         self._originals = [group["params"][at] for group, places in self._groups for at in places]
@@ -122,7 +141,8 @@ class _Trial:
         """A copy of the optimizer on tiny parameters, which shares nothing that a step changes."""
         source = self._optimizer
         parameters = [
-            as_parameter(values, like) for values, like in zip(self.start(), self._originals, strict=True)
+            as_small_parameter(values, like)
+            for values, like in zip(self.start(), self._originals, strict=True)
         ]
         by_id = {id(original): tiny for original, tiny in zip(self._originals, parameters, strict=True)}
         twin = object.__new__(type(source))
@@ -151,10 +171,8 @@ class _Trial:
             twin.param_groups.append(
                 {key: members[key] if key in members else copied(value) for key, value in group.items()}
             )
-            if (
-                isinstance(rate := group.get("lr"), (int, float, Tensor)) and rate < 1e-2
-            ):  # a warm-up may start at zero
-                twin.param_groups[-1]["lr"] = 1e-2
+            if isinstance(rate := group.get("lr"), (int, float, Tensor)) and rate < 1e-2:
+                twin.param_groups[-1]["lr"] = 1e-2  # a warm-up may start at zero
         for original, tiny in zip(self._originals, parameters, strict=True):
             self._crop_state(source.state.get(original, {}), original, twin.state[tiny], tiny)
         if callable(train := getattr(twin, "train", None)):  # schedule-free classes refuse to step before it
@@ -187,6 +205,22 @@ class _Trial:
                 with _OperatorProbe() if step == 0 else contextlib.nullcontext():
                     own_step(twin)(twin)
         return [parameter.detach() for parameter in parameters], twin
+
+    def only_calls_its_closure(self) -> bool:
+        """Whether step(closure) is the same as closure() and then step()."""
+        twin, parameters = self.twin()
+        calls = []
+
+        def closure(step: int) -> Tensor:
+            calls.append(step)
+            for parameter, gradient in zip(parameters, self.gradients(step), strict=True):
+                parameter.grad = gradient
+            return torch.tensor(3.0 + step, device=self._device)
+
+        with self.seeded(0):
+            for step in range(_STEPS):
+                own_step(twin)(twin, closure=functools.partial(closure, step))
+        return len(calls) == _STEPS and self.agree(self.whole()[0], [p.detach() for p in parameters])
 
     def divided(
         self, ranks: int, part: Callable[[int, int, Tensor], Tensor | None], probes: tuple[Any, ...] = ()
@@ -241,6 +275,12 @@ class _Trial:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
 
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), self.seeded(0):
+            warnings.simplefilter("ignore")
+            yield
+
     def is_elementwise(self, expected: list[Tensor], twin: Optimizer) -> bool:
         def flat_part(rank: int, _: int, tensor: Tensor) -> Tensor:
             bounds = (
@@ -251,6 +291,8 @@ class _Trial:
             )  # the last rank has nothing
             return tensor.view(-1)[bounds[rank] : bounds[rank + 1]]
 
+        if any(map(elementwise_attributes, self._originals)):
+            return False
         if not all(_is_elementwise_state(held, p) for p, held in twin.state.items() if isinstance(p, Tensor)):
             return False
         operators, sizes = _OperatorProbe(), _SizeProbe()
@@ -272,8 +314,7 @@ def try_out(optimizer: Optimizer, device: torch.device) -> Verdict:
             "Give the engine the inner one, and go on calling step() on this one.",
         )
     trial = _Trial(optimizer, device)
-    with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), trial.seeded(0):
-        warnings.simplefilter("ignore")
+    with trial.isolated():
         verdict, random = _judge(optimizer, trial)
     if random:
         warnings.warn(
@@ -282,6 +323,19 @@ def try_out(optimizer: Optimizer, device: torch.device) -> Verdict:
             stacklevel=2,
         )
     return verdict
+
+
+def try_closure(optimizer: Optimizer, device: torch.device) -> None:
+    """The engine calls a closure once, before the step. Raises ValueError if the class does more with it."""
+    trial = _Trial(optimizer, device)
+    with trial.isolated(), contextlib.suppress(Exception):
+        if trial.only_calls_its_closure():
+            return
+    raise refusal(
+        optimizer,
+        "its step does more with a closure than to call it once at the start",
+        "Make those forward and backward passes in your loop, and call step() without a closure.",
+    )
 
 
 def _judge(optimizer: Optimizer, trial: _Trial) -> tuple[Verdict, bool]:
@@ -319,7 +373,10 @@ def _judge(optimizer: Optimizer, trial: _Trial) -> tuple[Verdict, bool]:
             independent = False
     if not independent:
         raise refusal(
-            optimizer, "its update of a tensor depends on other tensors, which other ranks hold", other
+            optimizer,
+            "its update of a tensor depends on other tensors, which other ranks hold, "
+            "or on state that it keeps outside self.state",
+            other,
         )
     verdict.by_slice = not random and trial.is_elementwise(expected, twin)
     verdict.slots = trial.slots if verdict.by_slice else set()

@@ -234,3 +234,26 @@ def test_require_backward_grad_sync_saves_the_traffic_that_no_sync_does(stage):
             engine.step()
         counts.append(sum(event.name == "shardline::reduce_scatter" for event in profile.events()))
     assert counts[0] == counts[1] * (3 if stage == 1 else 1) > 0
+
+
+@on_ranks(2)
+def test_tying_two_weights_after_wrapping_is_refused_and_a_clone_is_taken(stage):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    engine = wrap(model, stage=stage)
+    model[0].weight.data = model[1].weight.data
+    with pytest.raises(ValueError, match=r"0\.weight and 1\.weight are now .* same memory"):
+        train(engine, [0])
+    model[0].weight.data = model[1].weight.data.clone()
+    assert engine.step().applied
+
+
+@on_ranks(2)
+def test_a_post_accumulate_hook_warns_when_it_cannot_see_the_sum(stage):
+    warnings.simplefilter("error", UserWarning)
+    model = mlp()
+    engine = wrap(model, stage=stage)
+    model[0].bias.register_post_accumulate_grad_hook(lambda _: None)
+    train(engine, [0, 1])
+    engine.backward(squared(engine, 0, 0))
+    with pytest.warns(UserWarning, match=r"0\.bias has a post-accumulate hook"):
+        engine.backward(squared(engine, 0, 1))

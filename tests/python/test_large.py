@@ -119,7 +119,8 @@ def test_a_meta_model_is_filled_from_a_folder_with_ties_buffers_and_new_adapters
         torch.testing.assert_close(language_loss(engine, 0, 0).cpu(), language_loss(source, 0, 0))
 
     with torch.device("meta"):
-        model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm", "down_proj"])
+        model = peft.get_peft_model(llama(), config)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
     with pytest.raises(shardline.PlacementError, match=r"lora_A.* on meta, and not in .*\nPass init"):
         shardline.ShardedEngine(model, optimizer, 3, weights=tmp_path)
@@ -130,6 +131,14 @@ def test_a_meta_model_is_filled_from_a_folder_with_ties_buffers_and_new_adapters
 
     with pytest.raises(shardline.CheckpointError, match="none of this model's tensors"):
         wrap(mlp(), weights=tmp_path)
+
+
+@on_ranks(1)
+def test_an_adapter_that_cannot_start_from_meta_is_named():
+    with torch.device("meta"):
+        model = peft.get_peft_model(llama(), peft.LoHaConfig(r=2, target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match=r"hada_w1_a.* only plain LoRA"):
+        wrap(model, stage=3, init=True)
 
 
 def from_scratch(folder):

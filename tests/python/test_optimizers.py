@@ -119,6 +119,70 @@ def test_a_class_that_couples_tensors_is_refused_and_left_as_it_was():
 
 
 @on_ranks(2)
+def test_a_setting_that_comes_to_need_whole_tensors_is_refused_until_the_model_is_wrapped_again():
+    class Trusting(torch.optim.SGD):
+        def step(self, closure=None):
+            for group in self.param_groups:
+                for p in group["params"] if group["weight_decay"] else ():
+                    p.grad.mul_(p.detach().norm() / p.grad.norm())
+            super().step()
+
+    model = mlp()
+    reference = copy.deepcopy(model)
+    ours, plain = (Trusting(net.parameters(), 0.01, momentum=0.9) for net in (model, reference))
+    engine = shardline.ShardedEngine(model, ours)
+    train(engine, [0])
+    plain_step(reference, plain, 0)
+    ours.param_groups[0]["weight_decay"] = plain.param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(ValueError, match="changed setting needs whole tensors"):
+        train(engine, [1])
+    ours.zero_grad()
+    train(shardline.ShardedEngine(model, ours), [1])
+    plain_step(reference, plain, 1)
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_a_closure_is_refused_only_by_a_class_that_does_more_than_call_it():
+    class ByLoss(torch.optim.SGD):
+        def step(self, closure=None):
+            rate = float(closure()) if closure else 1.0
+            for p in self.param_groups[0]["params"]:
+                p.data.sub_(p.grad, alpha=0.01 * rate)
+
+    for kind, refused in ((torch.optim.RMSprop, False), (ByLoss, True)):
+        model = mlp()
+        engine = shardline.ShardedEngine(model, kind(model.parameters()))
+
+        def closure(engine=engine):
+            (loss := squared(engine, 0, 0)).backward()
+            return loss
+
+        if refused:
+            with pytest.raises(ValueError, match=r"ByLoss cannot be partitioned: .* closure"):
+                engine.optimizer.step(closure)
+        else:
+            before = squared(engine, 0, 0).item()
+            assert engine.optimizer.step(closure).item() == before != squared(engine, 0, 0).item()
+
+
+@on_ranks(2)
+def test_a_class_that_reads_a_mask_on_its_parameter_gets_whole_tensors():
+    class Masked(torch.optim.SGD):
+        def step(self, closure=None):
+            for p in self.param_groups[0]["params"]:
+                p.grad.mul_(getattr(p, "mask", 1))
+            super().step()
+
+    def masked(parameters):
+        first, *rest = parameters
+        first.mask = torch.arange(first.numel(), device=first.device).view_as(first) % 3 > 0
+        return Masked([first, *rest], 0.1)
+
+    assert_matches(mlp(), masked, "by tensor")
+
+
+@on_ranks(2)
 def test_any_class_gets_master_weights_loss_scaling_and_skipped_steps():
     warnings.simplefilter("ignore")
     for precision in ("bf16", "fp16"):
