@@ -1,7 +1,10 @@
 // Gloo's own reduce-scatter sends as much as an all-reduce, and its all-gather goes through a
 // temporary. Sending each rank its piece directly moves (N-1)/N of the bytes, into place.
+#include <pthread.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include <future>
 
 #include "engine/comm/group.h"
 #include "engine/util/environment.h"
@@ -14,13 +17,22 @@ namespace {
 
 using Gloo = c10d::ProcessGroupGloo;
 
+/// Runs on a thread of its own, whose scheduling policy Gloo's thread inherits. That thread spins while a
+/// sender holds a connection's lock. Where cores are scarce it must therefore not preempt the sender when it
+/// wakes, which a batch thread does not.
+auto make_device(const std::string& address) {
+  const sched_param priority{};
+  ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &priority);
+  const auto interfaces = process_variable("GLOO_SOCKET_IFNAME");
+  return interfaces ? Gloo::createDeviceForInterface(split_at(*interfaces, ',').front())
+                    : Gloo::createDeviceForHostname(address);
+}
+
 c10::intrusive_ptr<c10d::Backend> connect(const Team& team, const Network& network,
                                           const std::string& prefix) {
   auto options = Gloo::Options::create(std::chrono::seconds(60));
   options->threads = 1;  // idle: sends and receives do not use them
-  const auto interfaces = process_variable("GLOO_SOCKET_IFNAME");
-  options->devices.push_back(interfaces ? Gloo::createDeviceForInterface(split_at(*interfaces, ',').front())
-                                        : Gloo::createDeviceForHostname(network.address));
+  options->devices.push_back(std::async(std::launch::async, make_device, network.address).get());
   const auto store = c10::make_intrusive<c10d::PrefixStore>(prefix, network.store);
   return c10::make_intrusive<Gloo>(store, team.rank(), team.size(), options);
 }
