@@ -1,9 +1,10 @@
-"""What a plain PyTorch loop costs on the engine: stock clipping, Muon beside DDP's, and compiled code.
+"""Close races, which fresh processes would drown in noise, and overlap under compiled code.
 
 Run it under torchrun. The rivals take turns, step by step, in the same processes.
 """
 
 import ctypes
+import functools
 import os
 import statistics
 import time
@@ -15,14 +16,14 @@ from torch import nn
 
 import shardline
 from peers import CONTEXT, VOCABULARY, Gpt
-from rivals import adamw
+from rivals import adamw, wrap
 
 #: What comes before the timed part, and the timed part.
 Rival = tuple[Callable[[], object], Callable[[], object]]
 
 
 def race(title: str, rivals: dict[str, Rival], turns: int) -> None:
-    """Prints the median over the turns of the first rival's time against the second's."""
+    """Prints the median over the turns of each rival's time against the last one's."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for turn in range(2 + turns):
         for name in sorted(rivals, reverse=turn % 2 == 0):
@@ -34,10 +35,18 @@ def race(title: str, rivals: dict[str, Rival], turns: int) -> None:
             slowest = torch.tensor(1e3 * (time.perf_counter() - start))
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
             times[name] += [slowest.item()] if turn >= 2 else []
-    ratio = statistics.median(ours / theirs for ours, theirs in zip(*times.values(), strict=True))
-    figures = ", ".join(f"{name} {statistics.median(ms):.0f} ms" for name, ms in times.items())
-    if dist.get_rank() == 0:
-        print(f"{title}: {figures}; ratio {ratio:.3f}")
+    *others, last = times
+    for name in others if dist.get_rank() == 0 else ():
+        ratio = statistics.median(
+            ours / theirs for ours, theirs in zip(times[name], times[last], strict=True)
+        )
+        print(f"{title}, {name} against {last}: {ratio:.3f} of {statistics.median(times[last]):.0f} ms")
+
+
+def steps_of(names: list[str], tokens: int) -> dict[str, Rival]:
+    batch = torch.randint(VOCABULARY, (tokens // CONTEXT, CONTEXT + 1))
+    steps = {name: wrap(name, Gpt(), torch.float32, torch.device("cpu")) for name in names}
+    return {name: (lambda: None, functools.partial(step, batch)) for name, step in steps.items()}
 
 
 def clipped_step(stock: bool) -> Rival:
@@ -103,6 +112,9 @@ def hidden_on_a_simulated_link(compiled: bool) -> None:
 
 def main() -> None:
     shardline.init(devices="cpu")
+    for tokens, turns in ((64, 25), (512, 9)):
+        race(f"{tokens} tokens", steps_of(["shardline-1", "shardline-2", "alone"], tokens), turns)
+        race(f"{tokens} tokens", steps_of(["shardline-2-gloo", "ddp"], tokens), turns)
     race("a step", {"clip_grad_norm_": clipped_step(True), "max_grad_norm": clipped_step(False)}, 25)
     race("Muon's step()", {"shardline": muon_step(True), "DDP": muon_step(False)}, 9)
     for compiled in (False, True):

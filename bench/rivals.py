@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -129,8 +130,8 @@ def ours(model: nn.Module, setting: Setting) -> Step:
 
 
 def ours_over_gloo(model: nn.Module, setting: Setting) -> Step:
-    os.environ["SHARDLINE_TRANSPORT"] = "gloo"
-    return ours(model, setting)
+    with mock.patch.dict(os.environ, SHARDLINE_TRANSPORT="gloo"):
+        return ours(model, setting)
 
 
 RIVALS: dict[str, tuple[Callable[[nn.Module, Setting], Step], Setting]] = {

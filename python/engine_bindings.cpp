@@ -1,6 +1,7 @@
 #include "engine/cli/flags.h"
 #include "engine/core.h"
 #include "engine/dispatch/write_watch.h"
+#include "engine/plan/stage.h"
 #include "python/bindings.h"
 #include "python/sources.h"
 #include "shardline/linear.h"
@@ -50,7 +51,9 @@ void bind_options(py::module_& m) {
           [](Options& o, std::string_view name) { o.offload = parse_offload(name); })
       .def_readwrite("cache_bytes", &Options::cache_bytes)
       .def_readwrite("weights", &Options::weights)
-      .def_readwrite("init", &Options::init);
+      .def_readwrite("init", &Options::init)
+      .def_property_readonly("shards_weights",
+                             [](const Options& o) { return sharding_of(o.stage).parameters; });
   m.def("parse_bytes", &parse_bytes);
 }
 

@@ -172,6 +172,14 @@ TEST(Referee, LetsAFinishedRankGoAndNamesADeadOneAtOnce) {
   EXPECT_EQ(verdict(referee, {at(5), at(5)}), std::pair(std::string("rank 0 died without a word"), 1));
 }
 
+TEST(Referee, GivesRanksInDifferentCallsAMomentToReportASignal) {
+  shardline::Referee referee(2);
+  referee.report(0, at(9));
+  referee.report(1, at(5, "save()"));
+  EXPECT_EQ(referee.judge(0.3), std::nullopt);
+  EXPECT_TRUE(referee.judge(0.3).value_or("").starts_with("rank 1 called save() while rank 0 went on"));
+}
+
 TEST(Referee, EndsACollectiveThatAllBeganAndNoneFinishes) {
   shardline::Referee referee(2);
   EXPECT_NE(verdict(referee, {at(5, "", 14), at(5, "", 14)}).first.find("did not finish"), std::string::npos);

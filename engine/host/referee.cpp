@@ -102,6 +102,8 @@ std::optional<std::string> Referee::judge(double seconds) {
   }
   if (auto verdict = judge_departures(); verdict || dying) return verdict;
   auto verdict = judge_calls();
+  diverged_for_ = verdict ? diverged_for_ + seconds : 0;
+  if (verdict && diverged_for_ < kAfterDivergence) return std::nullopt;
   if (!verdict) verdict = judge_stalls(seconds);
   if (verdict) *verdict += advice();
   return verdict;

@@ -16,6 +16,8 @@ class Referee {
   static constexpr double kAfterEnd = 8;
   /// Seconds before a rank that vanished is named. It may have finished, and the others soon will.
   static constexpr double kAfterDeath = 1;
+  /// Seconds before ranks in different calls are named. A rank may yet report a signal as the cause.
+  static constexpr double kAfterDivergence = 0.5;
 
   explicit Referee(int size);
 
@@ -66,6 +68,7 @@ class Referee {
   [[nodiscard]] std::string advice() const;
 
   std::vector<Rank> ranks_;
+  double diverged_for_ = 0;
   std::deque<std::vector<int>> teams_;  ///< A deque, so that adding a team moves no other.
 };
 

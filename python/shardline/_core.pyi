@@ -114,6 +114,8 @@ class Options:
     cache_bytes: int
     weights: PathLike[str]
     init: Callable[[str, Tensor], None] | None
+    @property
+    def shards_weights(self) -> bool: ...
 
 class ForwardScope:
     def close(self) -> None: ...

@@ -82,7 +82,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             cache_bytes=cache_bytes,
             weights=weights,
         )
-        options.init = initializer_for(model, init, by_default=options.stage == 3 and weights is None)
+        options.init = initializer_for(model, init, by_default=options.shards_weights and weights is None)
         _pass_higher_order_operators()
         self._ignored = options.ignore
         self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
