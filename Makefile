@@ -46,7 +46,8 @@ test-build:
 
 # ONLY=word runs the tests that have it in their name.
 test-cpp: test-build
-	$(BUILD)/tests/shardline_tests --gtest_brief=1 --gtest_filter='*$(ONLY)*'
+	$(BUILD)/tests/shardline_tests --gtest_brief=1 --gtest_filter='*$(ONLY)*' 2>$(BUILD)/tests/stderr.log || \
+		{ cat $(BUILD)/tests/stderr.log; exit 1; }
 
 test-python: test-build
 ifeq ($(WITH_PYTHON),ON)
