@@ -41,11 +41,14 @@ InitialValues::Readers readers_for(ModelSource& model, const Options& options) {
   std::vector<std::string> kept;
   std::vector<std::string> unfilled;
   for (const std::string& name : match.missing_keys) {
+    const at::Tensor& tensor = by_name.at(name);
     const auto original = by_name.find(model.original_of(name));
-    if (original != by_name.end() && readers.contains(original->second.unsafeGetTensorImpl())) {
-      readers[by_name.at(name).unsafeGetTensorImpl()] = readers.at(original->second.unsafeGetTensorImpl());
+    if (!tensor.is_meta()) {
+      kept.push_back(name);
+    } else if (original != by_name.end() && readers.contains(original->second.unsafeGetTensorImpl())) {
+      readers[tensor.unsafeGetTensorImpl()] = readers.at(original->second.unsafeGetTensorImpl());
     } else {
-      (by_name.at(name).is_meta() ? unfilled : kept).push_back(name);
+      unfilled.push_back(name);
     }
   }
   if (!kept.empty()) {

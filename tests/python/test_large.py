@@ -134,6 +134,17 @@ def test_a_meta_model_is_filled_from_a_folder_with_ties_buffers_and_new_adapters
 
 
 @on_ranks(1)
+def test_a_module_to_save_that_has_values_keeps_them_beside_the_base_models_files(tmp_path):
+    llama().save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"])
+    model = peft.get_peft_model(llama(), config)
+    trained = nn.init.constant_(model.get_base_model().model.norm.modules_to_save["default"].weight, 7)
+    with pytest.warns(UserWarning, match="keeps its own"):
+        wrap(model, weights=tmp_path)
+    assert trained.eq(7).all()
+
+
+@on_ranks(1)
 def test_an_adapter_that_cannot_start_from_meta_is_named():
     with torch.device("meta"):
         model = peft.get_peft_model(llama(), peft.LoHaConfig(r=2, target_modules=["q_proj"]))
