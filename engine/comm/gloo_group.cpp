@@ -17,9 +17,9 @@ namespace {
 
 using Gloo = c10d::ProcessGroupGloo;
 
-/// Runs on a thread of its own, whose scheduling policy Gloo's thread inherits. That thread spins while a
-/// sender holds a connection's lock. Where cores are scarce it must therefore not preempt the sender when it
-/// wakes, which a batch thread does not.
+/// Gloo's I/O thread spins while a sender holds a connection's lock, so it must not preempt the sender when
+/// it wakes. Under SCHED_BATCH it does not. It inherits that policy from the thread that calls this, which
+/// should therefore be a temporary one.
 auto make_device(const std::string& address) {
   const sched_param priority{};
   ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &priority);

@@ -64,7 +64,8 @@ class OptimizerAdapter:
             self._verdict = try_out(self._optimizer, self._device)
             self._shown = UserState(self._optimizer, self._verdict, self._device)
             self._local = LocalOptimizer(self._optimizer)
-        elif self._case(self._verdict) not in self._tried:
+            self._tried.add(self._trial_key(self._verdict))
+        elif (key := self._trial_key(self._verdict)) not in self._tried:
             now = try_out(self._optimizer, self._device)
             if self._verdict.by_slice and not now.by_slice:
                 raise refusal(
@@ -74,11 +75,11 @@ class OptimizerAdapter:
                 )
             self._verdict.keys.update(now.keys)
             self._verdict.slots.update(now.slots)
-        self._tried.add(self._case(self._verdict))
+            self._tried.add(key)
         return _core.Rule.by_slice if self._verdict.by_slice else _core.Rule.by_tensor
 
-    def _case(self, verdict: Verdict) -> object:
-        """What a trial vouches for. Whole tensors suit any setting, but slices only those that were tried."""
+    def _trial_key(self, verdict: Verdict) -> object:
+        """The optimizer is tried again when this is new: its parameters and, by slice, its groups' flags."""
         return self.membership(), *(map(switches, self._optimizer.param_groups) if verdict.by_slice else ())
 
     def allow_closure(self) -> None:
