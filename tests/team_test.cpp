@@ -135,6 +135,30 @@ TEST(Team, AStallIsBlamedOnlyOnTheRankThatThePartWaitsFor) {
   });
 }
 
+TEST(Team, RankZeroIsNamedIfItLeavesFromInsideACall) {
+  for (const bool in_part : {false, true}) {
+    on_threads(3, [&](const Team& job) {
+      const Team part = job.split(kCall, job.rank() / 2);
+      const Team& team = in_part && job.rank() < 2 ? part : job;
+      job.barrier(kCall);
+      if (job.rank() == 0) {
+        // As when another thread of the program calls exit().
+        const std::jthread leaver([&] {
+          std::this_thread::sleep_for(100ms);
+          job.watchdog().leave(3);
+        });
+        return expect_error<RankError>([&] { team.barrier(kCall); }, {"rank 0"});
+      }
+      std::this_thread::sleep_for(500ms);
+      expect_error<RankError>(
+          [&] {
+            for (;;) team.barrier(kCall);
+          },
+          {"rank 0 exited with status 3"});
+    });
+  }
+}
+
 TEST(Team, ASecondThreadAndASignalHandlerAreRefused) {
   on_threads(2, [](const Team& team) {
     if (team.rank() == 1) std::this_thread::sleep_for(500ms);

@@ -39,7 +39,10 @@ void Referee::report(int rank, Progress progress) {
   r.silent_for = 0;
 }
 
-void Referee::exited(int rank, int status) { ranks_[rank].exit_status = status; }
+void Referee::exited(int rank, int status) {
+  ranks_[rank].exit_status = status;
+  ranks_[rank].progress.call.clear();  // it may have left from inside one
+}
 
 void Referee::died(int rank) {
   if (!ranks_[rank].exit_status) ranks_[rank].dead_for = 0;
