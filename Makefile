@@ -46,8 +46,7 @@ test-build:
 
 # ONLY=word runs the tests that have it in their name.
 test-cpp: test-build
-	$(BUILD)/tests/shardline_tests --gtest_brief=1 --gtest_filter='*$(ONLY)*' 2>$(BUILD)/tests/stderr.log || \
-		{ cat $(BUILD)/tests/stderr.log; exit 1; }
+	$(BUILD)/tests/shardline_tests --gtest_brief=1 --gtest_filter='*$(ONLY)*'
 
 test-python: test-build
 ifeq ($(WITH_PYTHON),ON)

@@ -15,21 +15,6 @@ namespace fs = std::filesystem;
 using shardline::CheckpointError;
 using shardline::World;
 
-/// Keeps what the ranks print about their faults out of a passing run.
-class HeldErrors {
- public:
-  HeldErrors() { testing::internal::CaptureStderr(); }
-  HeldErrors(const HeldErrors&) = delete;
-  HeldErrors& operator=(const HeldErrors&) = delete;
-  ~HeldErrors() {
-    const std::string printed = testing::internal::GetCapturedStderr();
-    EXPECT_NE(printed.find(expected), std::string::npos) << "nobody printed: " << expected;
-    if (testing::Test::HasFailure()) std::cerr << printed;
-  }
-
-  std::string expected;
-};
-
 /// Which rank's file operations go wrong, and whether the save is a blocking one.
 class InterruptedSave : public testing::TestWithParam<std::tuple<int, bool>> {
  protected:
@@ -51,7 +36,6 @@ class InterruptedSave : public testing::TestWithParam<std::tuple<int, bool>> {
   }
 
   Scratch scratch;
-  HeldErrors errors;
 };
 INSTANTIATE_TEST_SUITE_P(, InterruptedSave, testing::Combine(testing::Values(0, 1), testing::Bool()));
 
@@ -115,10 +99,8 @@ TEST_P(InterruptedSave, ByAFullDiskAtEveryFileOperationLeavesAWholeCheckpoint) {
 }
 
 TEST(BackgroundSave, AFailureSurfacesOnAllRanksAtTheNextSaveAndOnlyOnce) {
-  HeldErrors errors;
-  errors.expected = "a background save failed on rank 1";
   const Scratch scratch;
-  on_ranks(2, On::gloo, [&](const World& world) {
+  const std::string printed = on_ranks(2, On::gloo, [&](const World& world) {
     NetEngine engine = wrap(std::make_shared<Net>(), world);
     arm_file_fault(world.rank() == 1 ? FileFault::full_disk : FileFault::none, 2);
     const auto saving = engine.save(scratch / "saved", "1", {.wait = false});
@@ -130,13 +112,14 @@ TEST(BackgroundSave, AFailureSurfacesOnAllRanksAtTheNextSaveAndOnlyOnce) {
     EXPECT_EQ(engine.load(scratch / "saved"), "3");
     expect_error<CheckpointError>([&] { saving.wait(); }, {"No space left"});
   });
+  EXPECT_TRUE(printed.find("a background save failed on rank 1") != std::string::npos) << printed;
 }
 
 TEST(BackgroundSave, ExitWaitsForItAndFailsIfItDid) {
-  const HeldErrors errors;
   for (const bool fails : {false, true}) {
     const Scratch scratch;
     std::fflush(nullptr);
+    testing::internal::CaptureStderr();
     const pid_t program = ::fork();
     if (program == 0) {
       ::_exit(shardline::launch(2, [&]() -> int {
@@ -149,7 +132,8 @@ TEST(BackgroundSave, ExitWaitsForItAndFailsIfItDid) {
     }
     int status = 0;
     ::waitpid(program, &status, 0);
-    EXPECT_EQ(WEXITSTATUS(status), fails ? 1 : 0);
+    const std::string printed = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(WEXITSTATUS(status), fails ? 1 : 0) << printed;
     EXPECT_EQ(fs::exists(scratch / "saved" / "manifest.json"), !fails);
   }
 }

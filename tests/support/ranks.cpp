@@ -2,11 +2,13 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <fstream>
 
+#include "engine/util/descriptor.h"
 #include "engine/util/environment.h"
 #include "engine/util/failure.h"
 #include "engine/util/text.h"
@@ -23,12 +25,16 @@ constexpr unsigned kSecondsAllowed = 300;
 
 bool testing_gpu() { return shardline::process_variable("SHARDLINE_TEST_GPU").has_value(); }
 
-void in_processes(int ranks, const std::function<void(int)>& body, const std::set<int>& doomed) {
+std::string in_processes(int ranks, const std::function<void(int)>& body, const std::set<int>& doomed) {
   auto* passed =
       static_cast<bool*>(::mmap(nullptr, ranks, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  // Many tests provoke warnings and errors, so the ranks' stderr is shown only with a failure.
+  const shardline::Descriptor errors(::memfd_create("stderr", MFD_CLOEXEC));
+  ::fcntl(errors.get(), F_SETFL, O_APPEND);
   std::fflush(nullptr);
   const pid_t launcher = ::fork();
   if (launcher == 0) {
+    ::dup2(errors.get(), STDERR_FILENO);
     if (!shardline::process_variable("SHARDLINE_TEST_CASES")) ::alarm(kSecondsAllowed);
 #ifndef __SANITIZE_ADDRESS__
     // LibTorch's static destructors take longer than most tests. The world says goodbye before this.
@@ -45,11 +51,18 @@ void in_processes(int ranks, const std::function<void(int)>& body, const std::se
   }
   int status = 0;
   ::waitpid(launcher, &status, 0);
+  std::vector<int> failed;
   for (int rank = 0; rank < ranks; ++rank) {
-    EXPECT_TRUE(passed[rank] || doomed.contains(rank)) << "rank " << rank << " failed";
+    if (!passed[rank] && !doomed.contains(rank)) failed.push_back(rank);
   }
-  EXPECT_TRUE(status == 0 || !doomed.empty()) << "a rank ended with status " << status;
   ::munmap(passed, ranks);
+  std::string printed = read_file(shardline::text("/proc/self/fd/{}", errors.get()));
+  if (!failed.empty() || (status != 0 && doomed.empty())) {
+    ADD_FAILURE() << "ranks " << testing::PrintToString(failed) << " failed, with wait status " << status
+                  << ", and this on stderr:\n"
+                  << printed;
+  }
+  return printed;
 }
 
 shardline::World join_on(On on, const shardline::WorldOptions& options) {
@@ -75,15 +88,15 @@ shardline::World join_on(On on, const shardline::WorldOptions& options) {
   return world;
 }
 
-void on_ranks(int ranks, On on, const std::function<void(const shardline::World&)>& body,
-              const std::set<int>& doomed) {
+std::string on_ranks(int ranks, On on, const std::function<void(const shardline::World&)>& body,
+                     const std::set<int>& doomed) {
   const auto joined = [&](int /*rank*/) {
     body(join_on(on));
     if (on == On::sim) {
       EXPECT_EQ(sim::take_races(), std::vector<std::string>());
     }
   };
-  in_processes(ranks, joined, doomed);
+  return in_processes(ranks, joined, doomed);
 }
 
 Scratch::Scratch()

@@ -20,13 +20,15 @@ inline std::string name_of(On on) { return std::array{"native", "gloo", "sim"}.a
 bool testing_gpu();
 
 /// Fails the test unless `body` ends without a failure on every rank but the `doomed`.
-void in_processes(int ranks, const std::function<void(int rank)>& body, const std::set<int>& doomed = {});
+/// Returns what the ranks wrote to stderr.
+std::string in_processes(int ranks, const std::function<void(int rank)>& body,
+                         const std::set<int>& doomed = {});
 
 shardline::World join_on(On on, const shardline::WorldOptions& options = {});
 
 /// The same, in ranks that have joined.
-void on_ranks(int ranks, On on, const std::function<void(const shardline::World&)>& body,
-              const std::set<int>& doomed = {});
+std::string on_ranks(int ranks, On on, const std::function<void(const shardline::World&)>& body,
+                     const std::set<int>& doomed = {});
 
 /// Expects `work` to throw an `Error` whose message has all of `phrases`.
 template <class Error>
