@@ -191,15 +191,6 @@ StepReport Core::report(const StepOptions& options) {
   return report;
 }
 
-void Core::rebind_parameters() {
-  std::vector<int> unbound;
-  for (int p = 0; p < table_.count(); ++p) {
-    if (!parameters_->is_bound(p)) unbound.push_back(p);
-  }
-  if (!unbound.empty()) table_.require_no_ties();
-  for (const int p : unbound) parameters_->rebind(p);
-}
-
 void Core::decide(const StepOptions& options, const StepReport& agreed, const std::vector<bool>& stepping) {
   if (has_decided(options)) {
     if (options_.max_grad_norm && grad_attributes_.rescaled_since_step(stepping)) {

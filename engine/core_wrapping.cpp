@@ -1,8 +1,9 @@
-// Takes parameters in: the optimizers' at wrapping, and those that join them later.
+// Takes parameters in: the optimizers' at wrapping, and those that join them or get new memory later.
 #include <ATen/ops/randint.h>
 
 #include "engine/checkpoint/initial_weights.h"
 #include "engine/core.h"
+#include "engine/model/aliases.h"
 #include "engine/plan/stage.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
@@ -144,6 +145,7 @@ void Core::wrap(InitialValues& initial) {
   const Communicator::Entered entered(comm_, "ShardedEngine()");
   const PlainModes plain;
   job_->before_collective = &RunningBackward::finish_abandoned;
+  grad_attributes_.warn_of_views();
   for (const Parameter& parameter : table_) {
     if (const auto earlier = owner_of(parameter.tensor)) earlier->tracker->hand_over();
     parameter.tensor.mutable_grad().reset();
@@ -243,6 +245,28 @@ void Core::take_in_new_parameters() {
     team_.watchdog().fail("failed while taking in new parameters: " + Failure::current().message);
     throw;
   }
+}
+
+void Core::rebind_parameters() {
+  std::vector<int> unbound;
+  std::vector<NamedTensor> moving;
+  for (int p = 0; p < table_.count(); ++p) {
+    if (parameters_->is_bound(p)) continue;
+    unbound.push_back(p);
+    moving.push_back({table_[p].name, table_[p].tensor});
+  }
+  if (unbound.empty()) return;
+  auto [staying, buffers] = model_->registry(true);
+  staying.insert(staying.end(), buffers.begin(), buffers.end());
+  std::erase_if(staying, [&](const NamedTensor& each) { return is_ignored(each.name, options_.ignore); });
+  for (const Parameter& parameter : table_) staying.push_back({parameter.name, parameter.tensor});
+  if (const auto tied = find_aliases(moving, staying)) {
+    throw std::invalid_argument(
+        text("On rank {}, {} and {} are now different tensors on the same memory, and a step would untie "
+             "them. Tie weights before wrapping, by using one parameter in both places, or assign a clone().",
+             team_.rank(), tied->first, tied->second));
+  }
+  for (const int p : unbound) parameters_->rebind(p);
 }
 
 void Core::take_state_edits(const Call& call) {

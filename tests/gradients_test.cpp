@@ -83,6 +83,28 @@ TEST_P(UserGradients, GatheringManyWarnsOnce) {
   });
 }
 
+TEST_P(UserGradients, ThatAreViewsOfTheUsersBufferWarnOnlyIfABackwardShouldFillThem) {
+  run([&](const World& world) {
+    for (const int when : {0, 1, 2}) {
+      const auto net = std::make_shared<Net>();
+      const auto give_view_at = [&](int now) {
+        const Tensor flat = torch::zeros({2, kWidth}, (*net)["b1"].device());
+        if (when == now) (*net)["b1"].mutable_grad() = flat[1];
+      };
+      Warnings warnings;
+      give_view_at(0);
+      NetEngine engine = wrap(net, world, loop.options);
+      for (int step = 0; step < 2; ++step) {
+        give_view_at(1);
+        engine.backward(engine.forward(batch({world.rank(), step})));
+        give_view_at(2);
+        engine.step();
+      }
+      EXPECT_EQ(warnings.count("b1.grad on rank"), when == 2 ? 0 : 1) << when;
+    }
+  });
+}
+
 struct ThrowsInBackward : torch::autograd::Function<ThrowsInBackward> {
   static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) { return x.clone(); }
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
@@ -153,6 +175,35 @@ TEST_P(UserWeights, WrittenOtherwiseOnOneRankAreNamed) {
     if (world.rank() == 1) (*net)["w2"].detach().mul_(2);
     expect_error<RankError>([&] { train(engine, world.rank(), 0, 1); }, {"w2", "rank 1"});
   });
+}
+
+TEST_P(UserWeights, GivenMemoryThatAnotherTensorHasAreRefusedUntilTheyGetACopy) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    const Tensor large = net->register_buffer("large", torch::zeros({4 * kWidth}));
+    net->register_buffer("inside", large.slice(0, 1, 2));
+    net->register_parameter("frozen", torch::ones({kWidth}), false);
+    std::vector<Tensor> trained = net->parameters();
+    trained.pop_back();
+    NetEngine engine(net, adamw(trained), world, small_buckets(loop.options));
+    const Tensor bias = (*net)["b1"];
+    for (const auto& [other, offset] : {std::pair("w2", 5), {"frozen", 0}, {"large", kWidth}}) {
+      bias.set_data((*net)[other].detach().flatten().slice(0, offset, offset + kWidth));
+      expect_error<std::invalid_argument>([&] { train(engine, world.rank(), 0, 1); },
+                                          {"b1", other, "same memory"});
+      bias.set_data(bias.detach().clone());
+      EXPECT_TRUE(engine.step().applied());
+    }
+  });
+}
+
+TEST_P(UserWeights, ThatChangePlacesMatchOneProcess) {
+  loop.after_step = [](Net& net, Optimizer&, int) {
+    const Tensor first = net["w0"].data();
+    net["w0"].set_data(net["w1"].data());
+    net["w1"].set_data(first);
+  };
+  expect_match();
 }
 
 TEST_P(UserWeights, ABufferWrittenThroughDataGetsRankZerosValues) {

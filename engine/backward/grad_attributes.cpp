@@ -128,7 +128,20 @@ void GradAttributes::assign(int parameter, const at::Tensor& gradient, bool into
   gradients_.note_gradient(parameter);
 }
 
+void GradAttributes::warn_of_views() {
+  for (const Parameter& parameter : table_) {
+    const at::Tensor& gradient = parameter.tensor.grad();
+    if (!gradient.defined() || !gradient.is_view() || std::exchange(warned_of_views_, true)) continue;
+    TORCH_WARN(text(
+        "{}.grad on rank {} is a view of another tensor, such as a flat buffer. Gradients are partitioned, "
+        "so backward will not write there, and clipping or zeroing that tensor will not reach them. Use each "
+        "p.grad, clip_grad_norm_() and zero_grad().",
+        parameter.name, table_.rank()));
+  }
+}
+
 void GradAttributes::withdraw() {
+  warn_of_views();
   take_edits();
   const PlainModes plain;
   if (std::exchange(has_stepped_, false)) {
@@ -158,7 +171,7 @@ void GradAttributes::mark_stepped(const std::vector<bool>& parameters) {
     absent[p] = attribute.state != State::absent && !gradients_.present()[p];
     if (!parameters[p] || attribute.state == State::absent) continue;
     attribute.state = State::stepped;
-    if (!attribute.not_cleared || std::exchange(warned_, true)) continue;
+    if (!attribute.not_cleared || std::exchange(warned_of_clearing_, true)) continue;
     TORCH_WARN(text(
         "{}.grad was not cleared between two steps. PyTorch would have added the old gradient to the new "
         "one, and shardline dropped it. Call zero_grad() after each step.",

@@ -22,6 +22,8 @@ class GradAttributes final : public StandInOwner {
   void take_edits();
   /// Before a pass: also empties `p.grad` for autograd, and drops the gradients that a step has used.
   void withdraw();
+  /// Warns once if a `p.grad` is a view: the user expects the next pass to write into its base.
+  void warn_of_views();
 
   /// An optimizer's own step() leaves its gradients in place, as in PyTorch.
   void mark_stepped(const std::vector<bool>& parameters);
@@ -69,7 +71,8 @@ class GradAttributes final : public StandInOwner {
   std::vector<Attribute> attributes_;
   bool in_pass_ = false;
   bool has_stepped_ = false;  ///< Since the counts last started over.
-  bool warned_ = false;
+  bool warned_of_clearing_ = false;
+  bool warned_of_views_ = false;
 };
 
 }  // namespace shardline

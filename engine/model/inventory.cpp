@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "engine/device/kernels.h"
+#include "engine/model/aliases.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -35,33 +36,19 @@ void require_shardable(const Item& item) {
   }
 }
 
-/// Moving such tensors into buckets would untie them in silence.
 void require_no_aliases(const Inventory& inventory) {
-  std::map<const std::byte*, std::pair<const Item*, bool>> starts;
-  std::optional<std::pair<const Item*, const Item*>> clash;
+  std::vector<NamedTensor> moving;
+  std::vector<NamedTensor> staying;
   for (const auto* items : {&inventory.sharded, &inventory.unmanaged, &inventory.buffers}) {
     for (const Item& item : *items) {
-      const at::Tensor& t = item.tensor;
-      if (t.numel() == 0 || t.is_meta() || t.layout() != c10::kStrided ||
-          t.key_set().has(c10::DispatchKey::Python) || !t.is_non_overlapping_and_dense()) {
-        continue;
-      }
-      const auto [at, fresh] = starts.try_emplace(View::of(t).data, &item, items == &inventory.sharded);
-      if (!fresh && at->second.second) clash = {at->second.first, &item};
+      (items == &inventory.sharded ? moving : staying).push_back({item.name, item.tensor});
     }
   }
-  for (auto at = starts.begin(); !clash && at != starts.end() && std::next(at) != starts.end(); ++at) {
-    const auto& [item, sharded] = at->second;
-    const auto& [next_start, next] = *std::next(at);
-    if ((sharded || next.second) && at->first + item->tensor.nbytes() > next_start) {
-      clash = {item, next.first};
-    }
-  }
-  if (clash) {
+  if (const auto tied = find_aliases(moving, staying)) {
     throw std::invalid_argument(
         text("{} and {} are different tensors on the same memory, and wrapping would untie "
              "them. Tie weights by using one parameter in both places.",
-             clash->first->name, clash->second->name));
+             tied->first, tied->second));
   }
 }
 

@@ -63,19 +63,6 @@ std::string ParameterTable::names_in(int bucket) const {
   return text("{} ... {} ({} tensors)", first, parameters_[slices.back().parameter].name, slices.size());
 }
 
-void ParameterTable::require_no_ties() const {
-  std::unordered_map<const void*, const Parameter*> starts;
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.tensor.numel() == 0) continue;
-    const auto [first, fresh] = starts.try_emplace(parameter.tensor.const_data_ptr(), &parameter);
-    if (fresh) continue;
-    throw std::invalid_argument(
-        text("On rank {}, {} and {} are now different tensors on the same memory, and a step would untie "
-             "them. Tie weights before wrapping, by using one parameter in both places, or assign a clone().",
-             rank_, first->second->name, parameter.name));
-  }
-}
-
 void ParameterTable::mark_changed(const std::vector<bool>& chosen) const {
   for (int p = 0; p < count(); ++p) {
     if (chosen[p]) torch::autograd::impl::bump_version(parameters_[p].tensor);

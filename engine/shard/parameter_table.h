@@ -43,9 +43,6 @@ class ParameterTable {
   /// "first ... last (7 tensors)".
   [[nodiscard]] std::string names_in(int bucket) const;
 
-  /// Throws if the user has pointed two parameters at the same memory, as by `a.data = b.data`.
-  void require_no_ties() const;
-
   /// Tells autograd and autocast that the values changed, which the engine's own writes do not.
   void mark_changed(const std::vector<bool>& chosen) const;
 
