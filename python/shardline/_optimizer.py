@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from . import _core, _extra
-from ._local import LocalOptimizer, LocalTensors
+from ._local import LocalOptimizer, LocalTensors, elementwise_attributes
 from ._state import FusedState, ShownState, StateRow, UserState
-from ._trial import Verdict, refusal, switches, try_closure, try_out
+from ._trial import TRIAL_STEPS, Untried, Verdict, conditions, refusal, try_closure, try_out
 
 # These describe the group's members or PyTorch's implementation, not the update.
 _NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable"})
@@ -42,6 +42,7 @@ class OptimizerAdapter:
         self._verdict: Verdict | None = None
         self._tried: set[object] = set()
         self._takes_closures = self._fused
+        self._steps_since_trial = 0
         self._shown: ShownState = FusedState(optimizer)
         self._local: LocalOptimizer | None = None
         #: What the user passed to the `step()` that is in progress, but for the closure.
@@ -60,29 +61,45 @@ class OptimizerAdapter:
             raise ValueError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {kind}")
         if self._fused:
             return _core.Rule.fused
+        now = conditions(self._optimizer)
         if self._verdict is None:
             self._verdict = try_out(self._optimizer, self._device)
+            # The class may come to read a mask only after more steps than the trial takes.
+            if any(elementwise_attributes(p) for _, parameters in self.groups() for p in parameters):
+                self._verdict.by_slice, self._verdict.slots = False, set()
             self._shown = UserState(self._optimizer, self._verdict, self._device)
             self._local = LocalOptimizer(self._optimizer)
-            self._tried.add(self._trial_key(self._verdict))
-        elif (key := self._trial_key(self._verdict)) not in self._tried:
-            now = try_out(self._optimizer, self._device)
-            if self._verdict.by_slice and not now.by_slice:
-                raise refusal(
-                    self._optimizer,
-                    "a new group or a changed setting needs whole tensors, and its state is in slices",
-                    "Wrap the model again.",
-                )
-            self._verdict.keys.update(now.keys)
-            self._verdict.slots.update(now.slots)
-            self._tried.add(key)
+        elif now not in self._tried:
+            self._try_again(self._verdict)
+        self._tried.add(now)
         return _core.Rule.by_slice if self._verdict.by_slice else _core.Rule.by_tensor
 
-    def _trial_key(self, verdict: Verdict) -> object:
-        """The optimizer is tried again when this is new: its parameters and, by slice, its groups' flags."""
-        return self.membership(), *(map(switches, self._optimizer.param_groups) if verdict.by_slice else ())
+    def _try_again(self, standing: Verdict) -> None:
+        try:
+            verdict = try_out(self._optimizer, self._device)
+        except Untried as error:
+            if standing.by_slice:
+                raise
+            # A copy gets no state of other shapes, and some classes make theirs only in the first step.
+            warnings.warn(
+                f"A setting of {self.name()} changed, and a copy could not be tried with it "
+                f"({error.reason}). If its update of a tensor now depends on other tensors, "
+                "the weights will differ from one process's.",
+                stacklevel=2,
+            )
+            return
+        if standing.by_slice and not verdict.by_slice:
+            raise refusal(
+                self._optimizer,
+                "a new group or a changed setting needs whole tensors, and its state is in slices",
+                "Wrap the model again.",
+            )
+        standing.keys.update(verdict.keys)
+        standing.slots.update(verdict.slots)
+        self._steps_since_trial, self._takes_closures = 0, False
 
     def allow_closure(self) -> None:
+        self.rule()
         if not self._takes_closures:
             try_closure(self._optimizer, self._device)
             self._takes_closures = True
@@ -177,6 +194,9 @@ class OptimizerAdapter:
     def step_local(self, tensors: list[LocalTensors]) -> list[tuple[Tensor, StateRow]]:
         local, shown = self._user_class()
         weights = local.step(tensors, *self.arguments)
+        self._steps_since_trial += 1
+        if self._steps_since_trial < TRIAL_STEPS:  # the trial saw the class make these changes itself
+            self._tried.add(conditions(self._optimizer))
         return [(weight, shown.encode(p, local.dense_state(p))) for p, weight in weights.items()]
 
     def set_local_state(self, row: StateRow) -> None:

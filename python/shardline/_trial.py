@@ -27,10 +27,13 @@ from ._local import (
 )
 from ._takeover import can_take_over, own_step
 
-_STEPS = 24
+TRIAL_STEPS = 24
 # Clipping and trust ratios act only on gradients that are large or small enough.
 _GRADIENT_SIZES = (1.0, 1e-3, 100.0, 1.0, 0.03)
 _MOST_GROUPS = 8
+_MOST_KINDS = 16
+# A schedule moves the first through zero, and torch sets the others as an optimizer is used.
+_NOT_SWITCHES = frozenset({"lr", "_opt_called", "_warned_capturable_if_run_uncaptured", "grad_scale"})
 _SIZE_QUERIES = frozenset({"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"})
 
 
@@ -46,15 +49,40 @@ def refusal(optimizer: Optimizer, reason: str, fix: str) -> ValueError:
     return ValueError(f"{kind.__module__}.{kind.__name__} cannot be partitioned: {reason}. {fix}")
 
 
-def switches(group: dict[str, Any]) -> str:
+def _switches(settings: dict[str, Any]) -> str:
     """The settings that may choose another way through a step: flags, names, and which numbers are zero."""
     return repr(
         {
             key: bool(value) if isinstance(value, (int, float)) else value
-            for key, value in group.items()
-            if key != "lr" and isinstance(value, (int, float, str, type(None)))
+            for key, value in settings.items()
+            if key not in _NOT_SWITCHES and isinstance(value, (int, float, str, type(None)))
         }
     )
+
+
+def _marks(parameter: Tensor) -> tuple[str, ...]:
+    """What a class may tell a parameter by, apart from its shape."""
+    return (_switches(vars(parameter)), *elementwise_attributes(parameter)) if vars(parameter) else ()
+
+
+def conditions(optimizer: Optimizer) -> object:
+    """All that a trial's result depends on. It holds until this changes."""
+    groups = optimizer.param_groups
+    return (
+        _switches(vars(optimizer)),
+        *map(_switches, groups),
+        *(frozenset((p.dim(), _marks(p)) for p in group["params"]) for group in groups),
+    )
+
+
+def _samples(parameters: list[Tensor]) -> dict[object, int]:
+    """The place of one parameter of each kind."""
+    kinds = [(at, p) for at, p in enumerate(parameters) if p.numel()]
+    marked: dict[object, int] = {(p.dim(), _marks(p)): at for at, p in kinds}
+    if len(marked) <= _MOST_KINDS:
+        return marked
+    # Some attribute differs on every parameter, as a name does.
+    return {(p.dim(), *elementwise_attributes(p)): at for at, p in kinds}
 
 
 def _is_elementwise_state(held: dict[Any, Any], parameter: Tensor) -> bool:
@@ -64,6 +92,14 @@ def _is_elementwise_state(held: dict[Any, Any], parameter: Tensor) -> bool:
         else isinstance(value, (int, float, str, type(None)))
         for value in held.values()
     )
+
+
+class Untried(ValueError):
+    """The refusal of a class whose copy could not take the trial's steps."""
+
+    def __init__(self, optimizer: Optimizer, reason: str, fix: str) -> None:
+        super().__init__(*refusal(optimizer, reason, fix).args)
+        self.reason = reason
 
 
 class _Communicates(Exception):
@@ -110,10 +146,8 @@ class _Trial:
         self._groups: list[tuple[dict[str, Any], list[int]]] = []
         kinds: set[object] = set()
         for group in optimizer.param_groups:
-            places = {
-                (p.dim(), *elementwise_attributes(p)): at for at, p in enumerate(group["params"]) if p.numel()
-            }
-            kind = (switches(group), frozenset(places))
+            places = _samples(group["params"])
+            kind = (_switches(group), frozenset(places))
             if places and kind not in kinds and len(kinds) < _MOST_GROUPS:
                 kinds.add(kind)
                 # Two of each, since a class may couple the tensors of one kind.
@@ -188,7 +222,8 @@ class _Trial:
             if not isinstance(value, Tensor):
                 into[key] = value
             elif type(value) is not Tensor:  # a stand-in, which would take all ranks to read
-                into[key] = torch.full_like(tiny, 0.1)
+                dtype = tiny.dtype if value.dtype == torch.float64 else value.dtype
+                into[key] = torch.full_like(tiny, 0.1, dtype=dtype)
             else:
                 cropped = value[tuple(map(slice, tiny.shape))].to(tiny) if value.dim() > 0 else value
                 into[key] = cropped.detach().clone(memory_format=torch.contiguous_format)
@@ -197,7 +232,7 @@ class _Trial:
         """As one process would. `others` multiplies the gradients of every second tensor."""
         twin, parameters = self.twin()
         with self.seeded(seed):
-            for step in range(_STEPS):
+            for step in range(TRIAL_STEPS):
                 for index, (parameter, gradient) in enumerate(
                     zip(parameters, self.gradients(step), strict=True)
                 ):
@@ -218,9 +253,9 @@ class _Trial:
             return torch.tensor(3.0 + step, device=self._device)
 
         with self.seeded(0):
-            for step in range(_STEPS):
+            for step in range(TRIAL_STEPS):
                 own_step(twin)(twin, closure=functools.partial(closure, step))
-        return len(calls) == _STEPS and self.agree(self.whole()[0], [p.detach() for p in parameters])
+        return len(calls) == TRIAL_STEPS and self.agree(self.whole()[0], [p.detach() for p in parameters])
 
     def divided(
         self, ranks: int, part: Callable[[int, int, Tensor], Tensor | None], probes: tuple[Any, ...] = ()
@@ -239,7 +274,7 @@ class _Trial:
                         else value
                         for key, value in twin.state[parameter].items()
                     }
-            for step in range(_STEPS):
+            for step in range(TRIAL_STEPS):
                 rows = zip(parameters, mine, self.gradients(step), strict=True)
                 tensors = [
                     (p, None if w is None else w.clone(), part(rank, i, g))
@@ -291,8 +326,6 @@ class _Trial:
             )  # the last rank has nothing
             return tensor.view(-1)[bounds[rank] : bounds[rank + 1]]
 
-        if any(map(elementwise_attributes, self._originals)):
-            return False
         if not all(_is_elementwise_state(held, p) for p, held in twin.state.items() if isinstance(p, Tensor)):
             return False
         operators, sizes = _OperatorProbe(), _SizeProbe()
@@ -352,11 +385,10 @@ def _judge(optimizer: Optimizer, trial: _Trial) -> tuple[Verdict, bool]:
             if "closure" in str(error).lower()
             else "its step failed on small dense tensors"
         )
-        raise refusal(optimizer, f"{reason} ({type(error).__name__}: {error})", other) from None
+        raise Untried(optimizer, f"{reason} ({type(error).__name__}: {error})", other) from None
     if not all(weight.isfinite().all() for weight in expected):
-        raise refusal(
-            optimizer, "its step made small test tensors non-finite, so it could not be checked", other
-        )
+        reason = "its step made small test tensors non-finite, so it could not be checked"
+        raise Untried(optimizer, reason, other)
     states = [(p, held) for p, held in twin.state.items() if isinstance(p, Tensor)]
     verdict = Verdict(False, {key for _, held in states for key in held}, set())
     if random := not trial.agree(expected, trial.whole(seed=1)[0]):

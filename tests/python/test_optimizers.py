@@ -142,15 +142,80 @@ def test_a_setting_that_comes_to_need_whole_tensors_is_refused_until_the_model_i
     assert_same_weights(model, reference)
 
 
+class Switchable(Lars):
+    """Couples its tensors once a flag is set in a group, on itself or on a parameter."""
+
+    together = False
+
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        if group.get("together") or self.together or any(vars(p).get("together") for p in group["params"]):
+            nn.utils.clip_grad_norm_(group["params"], 1.0)
+        super().step()
+
+
+@on_ranks(2)
+def test_a_flag_that_comes_to_couple_whole_tensors_is_refused_wherever_it_is_kept():
+    for holder in (lambda o: o.param_groups[0], vars, lambda o: vars(o.param_groups[0]["params"][0])):
+        model = mlp()
+        engine = shardline.ShardedEngine(model, Switchable(model.parameters()))
+        train(engine, [0])
+        before = copy.deepcopy(model)
+        holder(engine.optimizer)["together"] = True
+        with pytest.raises(ValueError, match=r"Switchable cannot be partitioned: .*other tensors"):
+            train(engine, [1])
+        assert_same_weights(model, before, 0)
+
+
+@on_ranks(2)
+def test_a_class_that_makes_its_state_in_the_first_step_alone_runs_and_warns_of_a_changed_setting():
+    class StartsOnce(Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"steps": 0, "decay": 0.0})
+
+        @torch.no_grad()
+        def step(self, closure=None):
+            group = self.param_groups[0]
+            group["steps"] += 1
+            for p in group["params"]:
+                if group["steps"] == 1:
+                    self.state[p]["rows"] = p.new_ones(len(p))
+                rows = self.state[p]["rows"].add_(p.grad.reshape(len(p), -1).square().mean(1))
+                p.mul_(1 - group["decay"]).sub_(p.grad / rows.sum())
+
+    warnings.simplefilter("error", UserWarning)
+    engine = assert_matches(mlp(), StartsOnce, "by tensor")
+    engine.optimizer.param_groups[0]["decay"] = 0.01
+    with pytest.warns(UserWarning, match="setting of StartsOnce changed.*KeyError"):
+        train(engine, [5])
+    train(engine, [6])
+
+
+@on_ranks(2)
+def test_a_changed_setting_is_tried_with_state_of_the_classs_own_dtype():
+    class Compact(torch.optim.SGD):
+        def step(self, closure=None):
+            for p in self.param_groups[0]["params"]:
+                mean = self.state[p].setdefault("mean", torch.zeros_like(p, dtype=torch.bfloat16))
+                p.grad.copy_(mean.lerp_(p.grad.sign().bfloat16(), 0.5))
+            super().step()
+
+    warnings.simplefilter("error", UserWarning)
+    engine = assert_matches(mlp(), lambda parameters: Compact(parameters, 0.01), "by slice")
+    engine.optimizer.param_groups[0]["weight_decay"] = 0.1
+    train(engine, [5])
+
+
 @on_ranks(2)
 def test_a_closure_is_refused_only_by_a_class_that_does_more_than_call_it():
     class ByLoss(torch.optim.SGD):
         def step(self, closure=None):
-            rate = float(closure()) if closure else 1.0
+            loss = closure() if closure else 1.0
+            rate = float(loss) if self.param_groups[0]["momentum"] else 1.0
             for p in self.param_groups[0]["params"]:
                 p.data.sub_(p.grad, alpha=0.01 * rate)
 
-    for kind, refused in ((torch.optim.RMSprop, False), (ByLoss, True)):
+    for kind in (torch.optim.RMSprop, ByLoss):
         model = mlp()
         engine = shardline.ShardedEngine(model, kind(model.parameters()))
 
@@ -158,12 +223,11 @@ def test_a_closure_is_refused_only_by_a_class_that_does_more_than_call_it():
             (loss := squared(engine, 0, 0)).backward()
             return loss
 
-        if refused:
-            with pytest.raises(ValueError, match=r"ByLoss cannot be partitioned: .* closure"):
-                engine.optimizer.step(closure)
-        else:
-            before = squared(engine, 0, 0).item()
-            assert engine.optimizer.step(closure).item() == before != squared(engine, 0, 0).item()
+        before = squared(engine, 0, 0).item()
+        assert engine.optimizer.step(closure).item() == before != squared(engine, 0, 0).item()
+    engine.optimizer.param_groups[0]["momentum"] = 0.9
+    with pytest.raises(ValueError, match=r"ByLoss cannot be partitioned: .* closure"):
+        engine.optimizer.step(closure)
 
 
 @on_ranks(2)
@@ -180,6 +244,10 @@ def test_a_class_that_reads_a_mask_on_its_parameter_gets_whole_tensors():
         return Masked([first, *rest], 0.1)
 
     assert_matches(mlp(), masked, "by tensor")
+    engine = assert_matches(mlp(), lambda parameters: Masked(parameters, 0.1), "by slice")
+    masked(engine.parameters())
+    with pytest.raises(ValueError, match="Wrap the model again"):
+        train(engine, [5])
 
 
 @on_ranks(2)
