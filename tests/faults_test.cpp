@@ -3,6 +3,7 @@
 
 #include "engine/host/referee.h"
 #include "engine/world/job.h"
+#include "tests/support/file_faults.h"
 #include "tests/support/loop.h"
 
 namespace {
@@ -90,6 +91,24 @@ TEST_P(Faults, ARankThatSavesAlone) {
   const Scratch scratch;
   expect_survivors_to_say([&](NetEngine& engine, Net&) { engine.save(scratch / "saved"); },
                           {"called save()"});
+}
+
+TEST(Sigpipe, FromGlooOrTheStoreEndsNoRankButTheProgramsOwnStillDoes) {
+  const Scratch scratch;
+  const auto body = [&](int rank) {
+    ::signal(SIGPIPE, SIG_DFL);
+    raise_sigpipe_at_socket_writes();
+    const World world = join_on(On::gloo);
+    Loop().expect_matches_one_process(world);
+    world.barrier();
+    EXPECT_GT(sigpipes_raised(), 0);
+    write_file(scratch / std::to_string(rank), testing::Test::HasFailure() ? "failed" : "trained");
+    if (rank == 0) return;
+    ::raise(SIGPIPE);
+    write_file(scratch / "1", "survived its own signal");
+  };
+  in_processes(2, body, {1});
+  EXPECT_EQ(read_file(scratch / "1"), "trained");
 }
 
 TEST(WorldCalls, WaitForTheirOwnTimeoutOrThatOfTheWorld) {

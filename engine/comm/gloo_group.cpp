@@ -9,6 +9,7 @@
 #include "engine/comm/group.h"
 #include "engine/util/environment.h"
 #include "engine/util/failure.h"
+#include "engine/util/sigpipe.h"
 #include "engine/util/text.h"
 #include "kernels/cpu/kernels.h"
 
@@ -107,6 +108,7 @@ class GlooGroup final : public Group {
   template <class Work>
   void guarded(const Work& work) {
     try {
+      const SigpipeBlock block;
       work();
     } catch (const std::exception&) {
       team_.watchdog().blame(Failure::current().message);

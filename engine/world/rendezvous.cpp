@@ -10,6 +10,7 @@
 
 #include "engine/host/hub.h"
 #include "engine/util/environment.h"
+#include "engine/util/sigpipe.h"
 #include "engine/util/text.h"
 #include "engine/world/join.h"
 #include "engine/world/roster.h"
@@ -143,6 +144,7 @@ class Rendezvous {
     } else {
       connect(launch_.address, launch_.port);  // unlike the store's own retries, this can be interrupted
     }
+    const SigpipeBlock block;
     return c10::make_intrusive<c10d::TCPStore>(options.isServer ? "127.0.0.1" : launch_.address, options);
   }
 

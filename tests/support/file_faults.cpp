@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -15,6 +16,15 @@ namespace {
 std::atomic armed = FileFault::none;
 std::atomic remaining = 0;
 std::atomic locks_work = true;
+std::atomic sockets_signal = false;
+std::atomic sigpipes = 0;
+
+void signal_if_socket(int fd) {
+  struct stat status{};
+  if (!sockets_signal || ::fstat(fd, &status) != 0 || !S_ISSOCK(status.st_mode)) return;
+  ++sigpipes;
+  ::raise(SIGPIPE);
+}
 
 /// A full disk stays full, but still lets files be removed.
 bool fails(bool needs_room) {
@@ -37,12 +47,22 @@ void arm_file_fault(FileFault fault, int countdown) {
 
 void disable_file_locks() { locks_work = false; }
 
+void raise_sigpipe_at_socket_writes() { sockets_signal = true; }
+
+int sigpipes_raised() { return sigpipes; }
+
 bool file_fault_fired() { return remaining < 0; }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
+ssize_t writev(int fd, const iovec* parts, int count) {
+  signal_if_socket(fd);
+  return ::syscall(SYS_writev, fd, parts, count);
+}
+
 ssize_t write(int fd, const void* data, size_t size) {
+  signal_if_socket(fd);
   struct stat status{};
   if (armed == FileFault::none || fd <= STDERR_FILENO || ::fstat(fd, &status) != 0 ||
       !S_ISREG(status.st_mode)) {

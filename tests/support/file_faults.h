@@ -10,3 +10,8 @@ bool file_fault_fired();
 
 /// From now on this process is on a file system without locks, such as Lustre without -o flock.
 void disable_file_locks();
+
+/// From now on write() and writev() on a socket raise SIGPIPE in their thread, as if the peer had gone.
+/// They still succeed.
+void raise_sigpipe_at_socket_writes();
+int sigpipes_raised();
