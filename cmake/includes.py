@@ -1,21 +1,24 @@
-"""Checks who includes whom: includes.py [ROOT]
+"""Checks who includes and imports whom: includes.py [ROOT]
 
-The order of the folders is that of the table in docs/architecture.md.
+The order of the folders is that of the two tables in docs/architecture.md.
 """
 
+import ast
+import graphlib
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+PACKAGE = "python/shardline"
 PUBLIC = "include/shardline/"
 WITHOUT_TORCH = ("kernels/", "engine/util/", "engine/plan/", "engine/host/")
 TORCH = re.compile(r"(ATen|c10|torch)/")
 TORCH_EXCEPTION = "c10/util/Exception.h"
 
 
-def folder_order(root: Path) -> list[str]:
-    table = (root / "docs/architecture.md").read_text().partition("| folder |")[2].partition("\n\n")[0]
+def folder_order(root: Path, heading: str) -> list[str]:
+    table = (root / "docs/architecture.md").read_text().partition(f"| {heading} |")[2].partition("\n\n")[0]
     cells = re.findall(r"^\|([^|]*)\|", table, re.MULTILINE)
     return [folder for cell in cells for folder in re.findall(r"`([^`]+/)`", cell)]
 
@@ -60,9 +63,48 @@ def problems_in(root: Path, file: str, order: list[str]) -> Iterator[str]:
         yield f"must build without torch, but reaches {header}"
 
 
+def imports(package: Path, file: Path) -> Iterator[str]:
+    """The package's own files, also where a function or a type checker alone imports them."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            start = file.parents[node.level - 1] if node.level else package.parent
+            names = [start.joinpath(*(node.module or "").split("."), each.name) for each in node.names]
+        elif isinstance(node, ast.Import):
+            names = [package.parent.joinpath(*each.name.split(".")) for each in node.names]
+        else:
+            continue
+        for name in names:
+            forms = (".py", ".pyi", "/__init__.py")
+            places = (Path(f"{module}{form}") for module in (name, name.parent) for form in forms)
+            found = next((path for path in places if path.is_file()), None)
+            if found and found.suffix == ".py" and found.is_relative_to(package):
+                yield found.relative_to(package).as_posix()
+
+
+def python_problems(package: Path, order: list[str]) -> Iterator[str]:
+    def row(file: str) -> int:
+        folder = file.partition("/")[0] + "/"
+        return order.index(folder) if folder in order else len(order)
+
+    graph = {
+        file.relative_to(package).as_posix(): sorted(set(imports(package, file)))
+        for file in sorted(package.rglob("*.py"))
+    }
+    for file, names in graph.items():
+        if "/" in file and row(file) == len(order):
+            yield f"{file} is in a folder that the table in docs/architecture.md lacks"
+        for name in names:
+            if row(name) > row(file):
+                yield f"{file} imports {name}, which is not above it in docs/architecture.md"
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield f"{' imports '.join(reversed(error.args[1]))}, which is a circle"
+
+
 def main() -> None:
     root = Path(sys.argv[1]).resolve() if sys.argv[1:] else Path(__file__).resolve().parents[1]
-    order = folder_order(root)
+    order = folder_order(root, "folder")
     files = sorted(
         path.relative_to(root).as_posix()
         for top in ("engine", "examples", "include", "kernels", "python")
@@ -70,6 +112,9 @@ def main() -> None:
         if path.suffix in (".h", ".cpp", ".cu")
     )
     problems = [f"{file} {problem}" for file in files for problem in problems_in(root, file, order)]
+    problems += [
+        f"{PACKAGE}/{each}" for each in python_problems(root / PACKAGE, folder_order(root, "package"))
+    ]
     sys.exit("\n".join(problems) or 0)
 
 

@@ -20,7 +20,7 @@ if(SKBUILD)
   install(FILES _shardline_command.py DESTINATION .)
 else()
   # With links to the sources, this folder of the build tree works as PYTHONPATH.
-  file(GLOB modules CONFIGURE_DEPENDS shardline/*.py)
+  file(GLOB modules CONFIGURE_DEPENDS shardline/*.py shardline/_[a-z]*)
   foreach(module IN LISTS modules)
     get_filename_component(name ${module} NAME)
     file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)

@@ -18,7 +18,7 @@ def main() -> None:
     # Neither package is imported: that takes seconds, and the program loads torch again anyway.
     package, torch = _folder_of("shardline"), _folder_of("torch")
     installed = runpy.run_path(str(torch / "version.py"))
-    explain = runpy.run_path(str(package / "_compatibility.py"))["explain_mismatch"]
+    explain = runpy.run_path(str(package / "_base/compatibility.py"))["explain_mismatch"]
     if problem := explain(installed["__version__"], installed["cuda"]):
         sys.exit(f"shardline: {problem}")
     folders = [torch / "lib", *sorted(torch.parent.glob("nvidia/*/lib"))]

@@ -1,11 +1,12 @@
 """ZeRO-style sharded training for any PyTorch model."""
 
 import importlib as _importlib
+import sys as _sys
 
 import torch as _torch
 
+from ._base.compatibility import explain_mismatch as _explain_mismatch
 from ._build import VERSION as __version__
-from ._compatibility import explain_mismatch as _explain_mismatch
 
 # The compiled part would otherwise fail on an undefined symbol, or crash.
 if _problem := _explain_mismatch(_torch.__version__, _torch.version.cuda):
@@ -14,9 +15,10 @@ if _problem := _explain_mismatch(_torch.__version__, _torch.version.cuda):
 from ._checkpoints import IncompatibleKeys, PendingSave, load_weights
 from ._core import CheckpointError, Error, Memory, PlacementError, RankError, StepResult, Summary
 from ._engine import ShardedEngine, estimate
-from ._linear import Linear, switch_linear
-from ._profile import Profile
-from ._registry import register as _register_strategies
+from ._engine.profile import Profile
+from ._integrations.lightning.registry import register as _register_strategies
+from ._models.linear import Linear, switch_linear
+from ._moved import MovedModules as _MovedModules
 from ._world import World, ignore_preemption, init
 
 __all__ = [
@@ -45,6 +47,7 @@ for _name in __all__:
     if isinstance(_public := globals()[_name], type):
         _public.__module__ = __name__
 
+_sys.meta_path.append(_MovedModules())
 _register_strategies()
 
 

@@ -9,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._engine import ShardedEngine
-from ._frameworks import (
+from ._engine.options import precision_name
+from ._integrations.frameworks import (
     TIMEOUT,
     importing,
     meet,
@@ -19,8 +20,7 @@ from ._frameworks import (
     take_engine_options,
     watched,
 )
-from ._options import precision_name
-from ._prepared import Prepared, PreparedModel, engine_of
+from ._integrations.prepared import Prepared, PreparedModel, engine_of
 from ._world import init
 
 with importing("accelerate"):

@@ -6,10 +6,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._engine import ShardedEngine
-from ._frameworks import importing, place_at_first_call, places_model, require_methods, watched
-from ._lightning_ranks import Ranks
-from ._prepared import Prepared, PreparedModel
-from ._registry import register
+from ._integrations.frameworks import importing, place_at_first_call, places_model, require_methods, watched
+from ._integrations.lightning.ranks import Ranks
+from ._integrations.lightning.registry import register
+from ._integrations.prepared import Prepared, PreparedModel
 
 with importing("lightning"):
     from lightning.fabric.strategies import DDPStrategy

@@ -1,8 +1,8 @@
 """`Trainer(strategy=ShardlineStrategy(stage=2))` for `lightning.pytorch`. Needs the `lightning` extra."""
 
-from ._frameworks import importing, watched
-from ._lightning import Sharding, require_internals
-from ._registry import register
+from ._integrations.frameworks import importing, watched
+from ._integrations.lightning.registry import register
+from ._integrations.lightning.strategy import Sharding, require_internals
 
 with importing("lightning"):
     from lightning.pytorch.strategies import DDPStrategy

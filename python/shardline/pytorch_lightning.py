@@ -1,8 +1,8 @@
 """`Trainer(strategy=ShardlineStrategy(stage=2))`. Needs the `pytorch-lightning` extra."""
 
-from ._frameworks import importing, watched
-from ._lightning import Sharding, require_internals
-from ._registry import register
+from ._integrations.frameworks import importing, watched
+from ._integrations.lightning.registry import register
+from ._integrations.lightning.strategy import Sharding, require_internals
 
 with importing("pytorch-lightning"):
     from pytorch_lightning.strategies import DDPStrategy

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ._engine import ShardedEngine
-from ._frameworks import (
+from ._integrations.frameworks import (
     ENGINE_OPTIONS,
     importing,
     place_at_first_call,
@@ -11,7 +11,7 @@ from ._frameworks import (
     require_methods,
     take_engine_options,
 )
-from ._prepared import PreparedModel
+from ._integrations.prepared import PreparedModel
 from ._world import init
 
 with importing("transformers", "accelerate"):

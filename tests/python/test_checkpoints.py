@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardline
-from shardline import _extra
+from shardline._base import values
 from support import ROOT, Counting, assert_same_weights, mlp, on_ranks, squared, train, wrap
 
 
@@ -141,7 +141,7 @@ def test_extra_holds_tensors_and_arrays_of_any_size_and_layout(tmp_path):
 
 def test_a_tensor_in_the_extra_of_version_one_still_decodes():
     released = '{"__type__": "tensor", "value": ["bfloat16", [1], "AD8="]}'
-    assert _extra.loads(released, {}).equal(torch.tensor([0.5]).bfloat16())
+    assert values.loads(released, {}).equal(torch.tensor([0.5]).bfloat16())
 
 
 @on_ranks(2)

@@ -81,7 +81,7 @@ def test_torch_distributed_is_bound_to_the_ranks_gpu_and_interface():
     device, store = torch.device("cuda:2"), torch.distributed.HashStore()
     core = mock.Mock(device=device, shares_devices=False, store=store, interface="ib0")
     with mock.patch("torch.distributed.init_process_group") as start, mock.patch("torch.cuda.set_device"):
-        shardline._torch_group.start(core)
+        shardline._world.torch_group.start(core)
     assert start.call_args.kwargs["device_id"] == device and os.environ["GLOO_SOCKET_IFNAME"] == "ib0"
 
 

@@ -319,7 +319,7 @@ def test_a_file_resumes_only_with_the_state_of_its_own_save(tmp_path):
         fitted("shardline", resume=tmp_path / "copy.ckpt")
     # As if the job were killed once the state had been replaced, but not yet the file.
     later = fitted("shardline", None, 2)
-    with mock.patch("shardline._lightning_files._commit"):
+    with mock.patch("shardline._integrations.lightning.files._commit"):
         later.trainer.save_checkpoint(path)
     assert torch.load(path)["epoch"] == 1
     assert_same_weights(fitted("shardline", Model(1), 3, resume=path), whole)

@@ -1,4 +1,4 @@
-"""Saving, loading and exporting."""
+"""The calls that save and load, and the Python values that travel with the tensors."""
 
 import threading
 import warnings
@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor, nn
 
-from . import _core, _extra
-from ._conventions import config_files, renamer
-from ._model import ModelAdapter, overrides
-from ._options import byte_count
-from ._world import World
+from .. import _core
+from .._base import values
+from .._base.arguments import byte_count
+from .._models.adapter import ModelAdapter, overrides
+from .._models.conventions import config_files, renamer
+from .._world import World
 
 Path = str | PathLike[str]
 
@@ -122,13 +123,13 @@ def _user_state(model: nn.Module, extra: object = None) -> _core.UserState:
     user = _core.UserState()
     states = {}
     try:
-        user.extra = _core.Payload(*_extra.dumps(extra))
+        user.extra = _core.Payload(*values.dumps(extra))
         for key, module in ModelAdapter(model).with_extra_state().items():
             if overrides(module, "get_extra_state"):
                 state = module.get_extra_state()
                 bare = isinstance(state, Tensor)
                 states[key] = _core.Payload(
-                    *(("", {"": state.detach()}) if bare else _extra.dumps(state, key))
+                    *(("", {"": state.detach()}) if bare else values.dumps(state, key))
                 )
     except Exception as error:
         refusal = str(error) if isinstance(error, TypeError) else repr(error)
@@ -139,7 +140,7 @@ def _user_state(model: nn.Module, extra: object = None) -> _core.UserState:
 
 def _decode(payload: _core.Payload, source: Path) -> Any:
     try:
-        return _extra.loads(payload.json, payload.tensors) if payload.json else payload.tensors[""]
+        return values.loads(payload.json, payload.tensors) if payload.json else payload.tensors[""]
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, EOFError) as error:
         raise _core.CheckpointError(
             f"CheckpointError: {source} holds a value that cannot be decoded: {error!r}"

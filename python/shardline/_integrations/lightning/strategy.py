@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _lightning_files as files
-from ._checkpoints import load_weights
-from ._engine import ShardedEngine, _Guarded, _report
-from ._frameworks import places_model, require_methods, with_ddp_options
-from ._lightning_ranks import Ranks
-from ._lightning_signals import DeferredSignals
+from ..._checkpoints import load_weights
+from ..._engine import ShardedEngine, _Guarded, _report
+from ..frameworks import places_model, require_methods, with_ddp_options
+from . import files
+from .ranks import Ranks
+from .signals import DeferredSignals
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from . import _core, _reporting, _torch_group
-from ._reporting import describe as describe
+from .. import _core
+from . import reporting, torch_group
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class World:
 
     def fail(self, cause: str) -> None:
         """Stops every rank, for an error that the program catches and cannot go on from."""
-        self._core.fail(_reporting.printable(str(cause)))
+        self._core.fail(reporting.printable(str(cause)))
 
     def __repr__(self) -> str:
         return (
@@ -100,9 +100,9 @@ _worlds: dict[int, World] = {}
 def _first_world(core: _core.World) -> World:
     if (world := _worlds.get(os.getpid())) is None:
         world = _worlds[os.getpid()] = World(core)
-        _reporting.install(core)
+        reporting.install(core)
         if not dist.is_initialized():
-            _torch_group.start(core)
+            torch_group.start(core)
     return world
 
 

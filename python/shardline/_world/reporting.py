@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
 
-from . import _core
+from .. import _core
 
 
 def install(core: _core.World) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 def explain_mismatch(torch_version: str, cuda_version: str | None) -> str | None:
     """What is wrong and how to mend it, or None if this torch will do."""
-    built = runpy.run_path(str(Path(__file__).with_name("_build.py")))
+    built = runpy.run_path(str(Path(__file__).parents[1] / "_build.py"))
     wanted, cuda = built["TORCH_VERSION"], built["CUDA_MAJOR"]
     release = re.match(r"\d+\.\d+\.\d+", torch_version)
     if release and release[0] == wanted and cuda in ("", (cuda_version or "").split(".")[0]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ._model import WRAPPERS, ModelAdapter
+from .adapter import WRAPPERS, ModelAdapter
 
 # What from_pretrained does for the files of older releases, in any model.
 _OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]

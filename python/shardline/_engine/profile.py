@@ -2,7 +2,7 @@
 
 from os import PathLike
 
-from . import _core
+from .. import _core
 
 
 class Profile:

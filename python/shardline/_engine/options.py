@@ -1,39 +1,19 @@
 """The engine's options, from the forms in which people write them."""
 
-import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import _core
-from ._model import ModelAdapter
+from .. import _core
+from .._base.arguments import byte_count, number, whole_number
+from .._models.adapter import ModelAdapter
 
 _PRECISIONS = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 # DDP's bucket_cap_mb is a number of this size.
 _TOO_FEW_BYTES = 256
-
-
-def whole_number(name: str, value: Any) -> int:
-    try:
-        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        raise ValueError(f"{name} must be a whole number, not {value!r}") from None
-
-
-def number(name: str, value: Any) -> float:
-    try:
-        return value.total_seconds() if isinstance(value, timedelta) else float(value)
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be a number, not {value!r}") from None
-
-
-def byte_count(name: str, value: Any) -> int:
-    """A number, or text such as "64MB". None is zero."""
-    return _core.parse_bytes(name, value) if isinstance(value, str) else whole_number(name, value or 0)
 
 
 def precision_name(value: object) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
-from ._takeover import TAKEOVER, own_step
+from .detour import TAKEOVER, own_step
 
 #: A parameter, and the weight and gradient that stand for it here. Both are None if another rank updates it.
 LocalTensors = tuple[Tensor, Tensor | None, Tensor | None]

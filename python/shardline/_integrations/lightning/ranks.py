@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from ._frameworks import TIMEOUT, meet, require_ddp_options, take_engine_options
-from ._world import World, init
+from ..._world import World, init
+from ..frameworks import TIMEOUT, meet, require_ddp_options, take_engine_options
 
 
 class Ranks:

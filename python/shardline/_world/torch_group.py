@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 import torch
 import torch.distributed as dist
 
-from . import _core
+from .. import _core
 
 
 def start(core: _core.World) -> None:

@@ -1,78 +1,36 @@
 """Makes an optimizer's step(), state_dict() and load_state_dict() the engine's."""
 
-import functools
-import inspect
 import weakref
-from collections.abc import Callable
-from types import CellType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _core
-
-if TYPE_CHECKING:
-    from ._engine import ShardedEngine
-
-#: The attribute of an optimizer that holds its Takeover.
-TAKEOVER = "_shardline_takeover"
-
-_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
-_DIVERTED = "_shardline_own_step"
+from .. import _core
+from .adapter import OptimizerAdapter
+from .detour import TAKEOVER, divert
 
 
-def _step_cell(optimizer: Optimizer) -> CellType | None:
-    """Torch wraps each class's step() in a function that runs the hooks. This cell holds what that calls."""
-    runner = inspect.unwrap(
-        type(optimizer).step, stop=lambda function: getattr(function, "__code__", None) is _HOOK_RUNNER
-    )
-    if getattr(runner, "__code__", None) is not _HOOK_RUNNER:
-        return None
-    cell: CellType = runner.__closure__[_HOOK_RUNNER.co_freevars.index("func")]
-    return cell
+class Engine(Protocol):
+    """What an optimizer needs of its ShardedEngine."""
 
+    _core: _core.Engine
+    _optimizer_adapters: list[OptimizerAdapter]
 
-def can_take_over(optimizer: Optimizer) -> bool:
-    return _step_cell(optimizer) is not None and hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
-
-
-def own_step(optimizer: Optimizer) -> Callable[..., Any]:
-    """The step() that the optimizer's class defines, without hooks and without the engine."""
-    cell = _step_cell(optimizer)
-    assert cell is not None, "can_take_over() was asked first"
-    step: Callable[..., Any] = getattr(cell.cell_contents, _DIVERTED, cell.cell_contents)
-    return step
-
-
-def _divert(optimizer: Optimizer) -> None:
-    """Sends the class's step() to the engine, for those of its optimizers that have one.
-
-    Beneath the hooks is the one place that every way to the step passes: a scheduler's patch, a
-    method that was bound earlier, and hooks that are registered before or after wrapping.
-    """
-    cell, step = _step_cell(optimizer), own_step(optimizer)
-    if cell is None or cell.cell_contents is not step:
-        return
-
-    @functools.wraps(step)
-    def diverted(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        takeover = getattr(self, TAKEOVER, None)
-        return step(self, *args, **kwargs) if takeover is None else takeover.step(self, args, kwargs)
-
-    setattr(diverted, _DIVERTED, step)
-    cell.cell_contents = diverted
+    def _take_step(
+        self, index: int, arguments: tuple[tuple[Any, ...], dict[str, Any]], unscaled: bool
+    ) -> None: ...
 
 
 class Takeover:
     """Holds the engine weakly, so that dropping the engine frees it."""
 
-    def __init__(self, optimizer: Optimizer, engine: "ShardedEngine", index: int) -> None:
+    def __init__(self, optimizer: Optimizer, engine: Engine, index: int) -> None:
         if earlier := vars(optimizer).get(TAKEOVER):
             for handle in earlier._handles:
                 handle.remove()
-        _divert(optimizer)
+        divert(optimizer)
         setattr(optimizer, TAKEOVER, self)
         self._engine = weakref.ref(engine)
         self._index = index
@@ -83,7 +41,7 @@ class Takeover:
             optimizer.register_load_state_dict_post_hook(self._put_back_state, prepend=True),
         )
 
-    def _live_engine(self) -> "ShardedEngine":
+    def _live_engine(self) -> Engine:
         if (engine := self._engine()) is None:
             raise _core.Error(
                 "This optimizer's ShardedEngine was dropped, and its state is partitioned. "

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._conventions import PEFT_COPIES, original_of, renamer
-from ._model import ModelAdapter, walk
+from .adapter import ModelAdapter, walk
+from .conventions import PEFT_COPIES, original_of, renamer
 
 Init = Callable[[nn.Module], object]
 

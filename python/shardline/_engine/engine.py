@@ -12,14 +12,15 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _core, _world
-from ._batch import map_tensors
-from ._checkpoints import CheckpointCalls, Path
-from ._initial import Init, WrappedModel, initializer_for
-from ._optimizer import OptimizerAdapter
-from ._options import byte_count, engine_options, offload_name, precision_name, whole_number
-from ._profile import Profile
-from ._takeover import Takeover
+from .. import _core, _world
+from .._base.arguments import byte_count, whole_number
+from .._checkpoints import CheckpointCalls, Path
+from .._models.batch import map_tensors
+from .._models.initial import Init, WrappedModel, initializer_for
+from .._optimizers.adapter import OptimizerAdapter
+from .._optimizers.takeover import Takeover
+from .options import engine_options, offload_name, precision_name
+from .profile import Profile
 
 Batch = TypeVar("Batch")
 Precision = str | torch.dtype

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
-from . import _core, _extra
-from ._local import LocalOptimizer, LocalTensors, elementwise_attributes
-from ._state import FusedState, ShownState, StateRow, UserState
-from ._trial import TRIAL_STEPS, Untried, Verdict, conditions, refusal, try_closure, try_out
+from .. import _core
+from .._base import values
+from .local import LocalOptimizer, LocalTensors, elementwise_attributes
+from .state import FusedState, ShownState, StateRow, UserState
+from .trial import TRIAL_STEPS, Untried, Verdict, conditions, refusal, try_closure, try_out
 
 # These describe the group's members or PyTorch's implementation, not the update.
 _NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable"})
@@ -143,7 +144,7 @@ class OptimizerAdapter:
             for key in filter(lambda key: isinstance(key, str) and key not in _NOT_SETTINGS, group):
                 # A user's own entry may be any object. It is no input of the update.
                 with contextlib.suppress(TypeError):
-                    encoded[-1][key] = _extra.encode(_as_numbers(group[key]))
+                    encoded[-1][key] = values.encode(_as_numbers(group[key]))
         return json.dumps(encoded)
 
     def _shared_state(self) -> dict[Any, Any]:
@@ -153,7 +154,7 @@ class OptimizerAdapter:
     def set_settings(self, text: str, dry_run: bool) -> None:
         filled: dict[int, object] = {}
         for group, saved in zip(self._optimizer.param_groups, json.loads(text), strict=True):
-            settings = {key: _extra.decode(value) for key, value in saved.items() if key not in _NOT_SETTINGS}
+            settings = {key: values.decode(value) for key, value in saved.items() if key not in _NOT_SETTINGS}
             shared = settings.pop(_SHARED_STATE, {})
             self._hyper(group | settings)
             if dry_run:
@@ -215,7 +216,7 @@ class OptimizerAdapter:
 
 def _can_store(value: object) -> bool:
     try:
-        _extra.encode(value)
+        values.encode(value)
     except TypeError:
         return False
     return True

@@ -8,16 +8,14 @@ import array
 import json
 import operator
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from . import _core
-
-if TYPE_CHECKING:
-    from ._trial import Verdict
+from .. import _core
+from .trial import Verdict
 
 StateRow = tuple[Tensor, int, str, dict[str, Tensor]]
 Entry = dict[Any, Any]
@@ -146,7 +144,7 @@ class FusedState(ShownState):
 class UserState(ShownState):
     """That of any other class: numbers, text and tensors, in any nesting of containers."""
 
-    def __init__(self, optimizer: Optimizer, verdict: "Verdict", device: torch.device) -> None:
+    def __init__(self, optimizer: Optimizer, verdict: Verdict, device: torch.device) -> None:
         super().__init__(optimizer)
         self._verdict = verdict
         self._device = device

@@ -19,10 +19,10 @@ from fsspec.core import split_protocol  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _core
-from ._checkpoints import read_extra
-from ._engine import ShardedEngine
-from ._world import World
+from ... import _core
+from ..._checkpoints import read_extra
+from ..._engine import ShardedEngine
+from ..._world import World
 
 Checkpoint = dict[str, Any]
 

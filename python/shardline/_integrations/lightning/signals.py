@@ -5,8 +5,8 @@ import signal
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ._frameworks import meeting_at
-from ._world import init
+from ..._world import init
+from ..frameworks import meeting_at
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

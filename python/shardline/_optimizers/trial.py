@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._local import (
+from .detour import can_take_over, own_step
+from .local import (
     LocalOptimizer,
     as_small_parameter,
     elementwise_attributes,
@@ -25,7 +26,6 @@ from ._local import (
     replaced,
     small_shape,
 )
-from ._takeover import can_take_over, own_step
 
 TRIAL_STEPS = 24
 # Clipping and trust ratios act only on gradients that are large or small enough.

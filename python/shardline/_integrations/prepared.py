@@ -12,9 +12,9 @@ from torch.distributed.utils import _sync_module_states
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ._engine import ShardedEngine, _call, _Guarded
-from ._frameworks import places_model, with_ddp_options
-from ._world import init
+from .._engine import ShardedEngine, _call, _Guarded
+from .._world import init
+from .frameworks import places_model, with_ddp_options
 
 #: The attribute of an optimizer that keeps its engine alive.
 _ENGINE = "_shardline_engine"

@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _core
+from .. import _core
 
 Model = TypeVar("Model", bound=nn.Module)
 

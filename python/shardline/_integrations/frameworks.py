@@ -11,10 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from . import _core
-from ._engine import ShardedEngine
-from ._options import ignored_paths, number
-from ._world import World
+from .. import _core
+from .._base.arguments import number
+from .._engine import ShardedEngine
+from .._engine.options import ignored_paths
+from .._world import World
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -1,0 +1,1 @@
+"""What the frameworks' modules, such as shardline.accelerate, are made of."""

@@ -1,0 +1,1 @@
+"""What the strategies of Lightning's two packages and of Fabric share."""
