@@ -24,9 +24,10 @@ define prepare
 		$(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))") $(2)
 endef
 COMPILE = @$(IN_VENV) cmake --build $(BUILD) --parallel $(JOBS)
+HAS_CUDA = test -d $(BUILD)/tests/cards
 FIND_GOOGLE = @test -d .deps || echo | $(CXX) -x c++ -E -include gtest/gtest.h -include benchmark/benchmark.h - >/dev/null 2>&1 || cmake/fetch.sh
 
-.PHONY: all demo test test-build test-cpp test-python lint format bench gpu-race gpu-check deps clean
+.PHONY: all demo cards test test-build test-cpp test-python lint format bench gpu-race gpu-check deps clean
 .NOTPARALLEL:
 
 all:
@@ -36,6 +37,12 @@ all:
 # Two ranks, which share the card on a machine with one GPU.
 demo: all
 	@$(BUILD)/examples/train_gpt --ranks 2 --share-devices $(ARGS)
+
+# build/with-cards runs any command on stand-in cards.
+cards:
+	$(call prepare)
+	@$(HAS_CUDA) || { echo "Stand-in cards need the CUDA back end. The lines above say why it is off." >&2; exit 1; }
+	$(COMPILE) --target with-cards
 
 test: test-cpp test-python
 
