@@ -34,7 +34,8 @@ target_link_libraries(shardline PUBLIC shardline::torch
   PRIVATE $<BUILD_INTERFACE:shardline_kernels> $<BUILD_INTERFACE:shardline_internals>)
 if(SHARDLINE_WITH_CUDA)
   target_sources(shardline PRIVATE
-    backend/cuda_backend.cpp backend/cuda_mappers.cpp comm/nccl_communicator.cpp comm/nccl_group.cpp)
+    backend/cuda_backend.cpp backend/cuda_mappers.cpp backend/cuda_waiter.cpp
+    comm/nccl_communicator.cpp comm/nccl_group.cpp)
   target_link_libraries(shardline PRIVATE
     $<BUILD_INTERFACE:shardline_cuda_kernels> $<BUILD_INTERFACE:shardline::cuda_libraries>)
 else()

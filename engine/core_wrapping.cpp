@@ -56,7 +56,7 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       comm_(*job, team_, device_, options_, table_.plan().largest_bucket_bytes(), topology_.shards),
       offloader_(*job, options_, device_, comm_),
       gatherer_(std::make_shared<ShardGatherer>(table_, *device_.kernels, comm_)),
-      parameters_(ParameterStore::make({*job, options_, topology_, table_, device_, comm_})),
+      parameters_(ParameterStore::make({*job, options_, topology_, table_, device_, comm_, offloader_})),
       gradient_store_((sharding_of(options_.stage).gradients ? pooled_gradients : whole_gradients)(
           table_, *device_.kernels, comm_, offloader_)),
       state_(table_, *device_.kernels, offloader_),

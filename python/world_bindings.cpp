@@ -57,6 +57,7 @@ void bind_world(py::module_& m) {
       .def_property_readonly("store", [](const World& world) { return world.job()->network.store; })
       .def_property_readonly("shares_devices",
                              [](const World& world) { return world.job()->network.shares_devices; })
+      .def_property_readonly("advice", [](const World& world) { return world.job()->network.advice; })
       .def_property_readonly("failed", [](const World& world) { return watchdog(world).failed(); })
       .def_property_readonly("overdue", [](const World& world) { return watchdog(world).overdue(); })
       .def_property_readonly("interface",

@@ -269,7 +269,7 @@ TEST(Simulator, ReportsAReadThatRacesAPeersWriteUnlessAFenceIsBetween) {
     shardline::Job& job = *world.job();
     shardline::DeviceContext device(job);
     shardline::Communicator comm(job, job.team, device, {}, 0);
-    shardline::SharedBlocks blocks(job.team, job.backend->make_mapper(job.device, false), job.device, comm);
+    shardline::SharedBlocks blocks(job, job.team, false, comm);
     for (const bool fenced : {false, true}) {
       const shardline::SharedBlock block = blocks.allocate({64});
       if (world.rank() == 0) block.readable.tensor().sum();

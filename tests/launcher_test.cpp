@@ -172,10 +172,10 @@ TEST(DeviceChoice, NoticesGpusThatAreHiddenFromTheirNeighbours) {
   const auto on = [](const char* machine, const char* device, const char* uuid, const char* mask) {
     return Member{.host = machine, .machine = machine, .device = device, .uuid = uuid, .mask = mask};
   };
-  EXPECT_EQ(isolation_advice({on("a", "cuda:0", "GPU-1", "0,1"), on("a", "cuda:1", "GPU-2", "0,1")}), "");
-  EXPECT_EQ(isolation_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "1")}), "");
-  EXPECT_EQ(isolation_advice({on("a", "cuda:0", "GPU-1", "0"), on("b", "cuda:0", "GPU-2", "0")}), "");
-  EXPECT_NE(isolation_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "0")})
+  EXPECT_EQ(nccl_advice({on("a", "cuda:0", "GPU-1", "0,1"), on("a", "cuda:1", "GPU-2", "0,1")}), "");
+  EXPECT_EQ(nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "1")}), "");
+  EXPECT_EQ(nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("b", "cuda:0", "GPU-2", "0")}), "");
+  EXPECT_NE(nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "0")})
                 .find("--gpus-per-task"),
             std::string::npos);
 }

@@ -7,6 +7,6 @@ namespace shardline {
 std::shared_ptr<Backend> cpu_backend();
 
 /// Null in a build without CUDA.
-std::shared_ptr<Backend> cuda_backend();
+std::shared_ptr<Backend> cuda_backend(const Team& job);
 
 }  // namespace shardline

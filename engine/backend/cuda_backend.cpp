@@ -65,6 +65,8 @@ class CudaKernels final : public Kernels {
 
 class CudaBackend final : public Backend {
  public:
+  explicit CudaBackend(Team job) : job_(std::move(job)) {}
+
   [[nodiscard]] c10::DeviceType type() const override { return c10::kCUDA; }
 
   [[nodiscard]] std::vector<std::string> visible_devices() const override {
@@ -83,7 +85,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Streams> make_streams(c10::Device device, Watchdog& /*watchdog*/) override {
-    return device_streams(device);
+    return device_streams(device, CudaWaiter(job_, device));
   }
   std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) override {
     return std::make_unique<CudaKernels>(device, rank);
@@ -94,16 +96,22 @@ class CudaBackend final : public Backend {
                                           : nccl_group(team, kernels, options);
   }
   std::unique_ptr<Mapper> make_mapper(c10::Device device, bool offloaded) override {
-    return offloaded ? pinned_mapper(device) : cuda_mapper(device);
+    return offloaded ? pinned_mapper({job_, device}) : driver_mapper({job_, device}, false);
+  }
+  std::unique_ptr<Mapper> make_host_sharer(c10::Device device) override {
+    return driver_mapper({job_, device}, true);
   }
 
   void trim_memory() override { c10::cuda::CUDACachingAllocator::emptyCache(); }
   void push_range(const char* name) override { nvtxRangePushA(name); }
   void pop_range() override { nvtxRangePop(); }
+
+ private:
+  Team job_;
 };
 
 }  // namespace
 
-std::shared_ptr<Backend> cuda_backend() { return std::make_shared<CudaBackend>(); }
+std::shared_ptr<Backend> cuda_backend(const Team& job) { return std::make_shared<CudaBackend>(job); }
 
 }  // namespace shardline

@@ -6,8 +6,9 @@
 #include <c10/util/ScopeExit.h>
 #include <cuda.h>
 #include <dlfcn.h>
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
 
-#include "engine/util/process_mark.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -30,55 +31,63 @@ void check_driver(const char* call, CUresult result) {
   if (result == CUDA_SUCCESS) return;
   const char* cause = "unknown error";
   SHARDLINE_DRIVER(cuGetErrorString)(result, &cause);
-  TORCH_CHECK_WITH(OutOfMemoryError, result != CUDA_ERROR_OUT_OF_MEMORY, call,
-                   " found the GPU out of memory");
   throw Error(text("{} failed: {}", call, cause));
-}
-
-/// Runs `release` when the result is dropped. Neither kind of unmapping is ordered with the streams, so
-/// it waits for the device first.
-std::shared_ptr<void> when_idle(c10::Device device, std::function<void()> release) {
-  return {nullptr, [device, release = std::move(release), process = ProcessMark()](void* /*nothing*/) {
-            int before = 0;
-            // In a forked child, or at the end of the process, CUDA cannot be called.
-            if (process.inherited() || cudaGetDevice(&before) != cudaSuccess) return;
-            if (cudaSetDevice(device.index()) == cudaSuccess && cudaDeviceSynchronize() == cudaSuccess)
-              release();
-            static_cast<void>(c10::cuda::MaybeSetDevice(static_cast<c10::DeviceIndex>(before)));
-          }};
 }
 
 class GpuMapper : public Mapper {
  public:
-  explicit GpuMapper(c10::Device device) : device_(device) {}
+  explicit GpuMapper(CudaWaiter waiter) : waiter_(std::move(waiter)) {}
 
   void copy(const View& to, const View& from) final {
-    const c10::cuda::CUDAGuard on_device(device_);
+    const c10::cuda::CUDAGuard on_device(device());
     C10_CUDA_CHECK(cudaMemcpyAsync(to.data, from.data, from.bytes(), cudaMemcpyDefault,
-                                   c10::cuda::getCurrentCUDAStream(device_.index())));
+                                   c10::cuda::getCurrentCUDAStream(device().index())));
   }
 
   [[nodiscard]] bool capturing() const final {
-    const c10::cuda::CUDAGuard on_device(device_);
+    const c10::cuda::CUDAGuard on_device(device());
     return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
   }
 
  protected:
-  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] c10::Device device() const { return waiter_.device(); }
+
+  /// The host's NUMA node that is nearest to the device. Negative if the system does not tell.
+  [[nodiscard]] int nearest_node() const {
+    int node = -1;
+    if (cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, device().index()) != cudaSuccess)
+      cudaGetLastError();
+    return node;
+  }
+
+  /// Runs `release` when the result is dropped. Neither kind of unmapping is ordered with the streams, so
+  /// it waits for the device first.
+  [[nodiscard]] std::shared_ptr<void> when_idle(std::function<void()> release) const {
+    return {nullptr, [waiter = waiter_, release = std::move(release)](void* /*nothing*/) {
+              waiter([release] {
+                if (cudaDeviceSynchronize() == cudaSuccess) release();
+              });
+            }};
+  }
 
  private:
-  c10::Device device_;
+  CudaWaiter waiter_;
 };
 
-class DeviceMapper final : public GpuMapper {
+class DriverMapper final : public GpuMapper {
  public:
-  explicit DeviceMapper(c10::Device device) : GpuMapper(device) {
-    const c10::cuda::CUDAGuard on_device(device);
+  DriverMapper(const CudaWaiter& waiter, bool offloaded) : GpuMapper(waiter), offloaded_(offloaded) {
+    const c10::cuda::CUDAGuard on_device(device());
     C10_CUDA_CHECK(cudaFree(nullptr));  // makes the context that the driver's calls need
+    gpu_.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    gpu_.id = static_cast<unsigned char>(device().index());
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    properties_.location.id = static_cast<unsigned char>(device.index());
+    properties_.location = gpu_;
+    if (offloaded) {
+      properties_.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+      properties_.location.id = std::max(nearest_node(), 0);
+    }
     // Where this fails, so does create(), whose error is then reported on all ranks.
     SHARDLINE_DRIVER(cuMemGetAllocationGranularity)(&granularity_, &properties_,
                                                     CU_MEM_ALLOC_GRANULARITY_MINIMUM);
@@ -89,10 +98,15 @@ class DeviceMapper final : public GpuMapper {
   Descriptor create(std::int64_t bytes) override {
     const c10::cuda::CUDAGuard on_device(device());
     CUmemGenericAllocationHandle memory = 0;
-    if (SHARDLINE_DRIVER(cuMemCreate)(&memory, bytes, &properties_, 0) != CUDA_SUCCESS) {
+    const auto make = [&] { return SHARDLINE_DRIVER(cuMemCreate)(&memory, bytes, &properties_, 0); };
+    CUresult result = make();
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && !offloaded_) {
       c10::cuda::CUDACachingAllocator::emptyCache();  // it may hold the weights that this memory replaces
-      SHARDLINE_CHECK_DRIVER(cuMemCreate, &memory, bytes, &properties_, 0);
+      result = make();
+      TORCH_CHECK_WITH(OutOfMemoryError, result != CUDA_ERROR_OUT_OF_MEMORY, "CUDA out of memory. ", device(),
+                       " has no room for ", bytes_text(static_cast<double>(bytes)), " more of the weights.");
     }
+    check_driver(offloaded_ ? "pinning host memory" : "cuMemCreate", result);
     // The descriptor keeps the memory, and later the mappings do.
     const auto release = c10::make_scope_exit([&] { SHARDLINE_DRIVER(cuMemRelease)(memory); });
     int handle = -1;
@@ -108,7 +122,7 @@ class DeviceMapper final : public GpuMapper {
     CUdeviceptr range = 0;
     SHARDLINE_CHECK_DRIVER(cuMemAddressReserve, &range, bytes, granularity_, 0, 0);
     const auto mapped = std::make_shared<std::vector<std::int64_t>>();
-    const std::shared_ptr<void> owner = when_idle(device(), [range, bytes, mapped] {
+    const std::shared_ptr<void> owner = when_idle([range, bytes, mapped] {
       CUdeviceptr next = range;
       for (const std::int64_t size : *mapped)
         SHARDLINE_DRIVER(cuMemUnmap)(std::exchange(next, next + size), size);
@@ -125,15 +139,19 @@ class DeviceMapper final : public GpuMapper {
       SHARDLINE_CHECK_DRIVER(cuMemMap, next, piece.bytes, 0, memory, 0);
       next += mapped->emplace_back(piece.bytes);
     }
-    const CUmemAccessDesc right{properties_.location, access == Access::read_write
+    const CUmemAccessDesc right{gpu_, access == Access::read_write
                                                           ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
                                                           : CU_MEM_ACCESS_FLAGS_PROT_READ};
     SHARDLINE_CHECK_DRIVER(cuMemSetAccess, range, bytes, &right, 1);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers
-    return View::over(reinterpret_cast<void*>(range), bytes, device(), owner);
+    View view = View::over(reinterpret_cast<void*>(range), bytes, device(), owner);
+    view.offloaded = offloaded_;
+    return view;
   }
 
  private:
+  bool offloaded_;
+  CUmemLocation gpu_{};
   CUmemAllocationProp properties_{};
   std::size_t granularity_ = 2 << 20;
 };
@@ -143,7 +161,19 @@ class PinnedMapper final : public GpuMapper {
   using GpuMapper::GpuMapper;
 
   [[nodiscard]] std::int64_t granularity() const override { return host_->granularity(); }
-  Descriptor create(std::int64_t bytes) override { return host_->create(bytes); }
+
+  /// Near the device, unless the user has chosen a policy or the system denies us one.
+  Descriptor create(std::int64_t bytes) override {
+    const int node = nearest_node();
+    const std::uint64_t nodes = node >= 0 && node < 63 ? std::uint64_t{1} << node : 0;
+    int policy = -1;
+    ::syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0);
+    const bool steers = policy == MPOL_DEFAULT && ::syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, 64) == 0;
+    const auto restore = c10::make_scope_exit([&] {
+      if (steers) ::syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
+    });
+    return host_->create(bytes);
+  }
 
   View map(const std::vector<Piece>& pieces, Access access) override {
     const c10::cuda::CUDAGuard on_device(device());
@@ -155,7 +185,7 @@ class PinnedMapper final : public GpuMapper {
     const bool protects = access != Access::read_write && can_protect != 0;
     C10_CUDA_CHECK(cudaHostRegister(host.data, host.bytes(),
                                     cudaHostRegisterMapped | (protects ? cudaHostRegisterReadOnly : 0)));
-    const std::shared_ptr<void> owner = when_idle(device(), [host] { cudaHostUnregister(host.data); });
+    const std::shared_ptr<void> owner = when_idle([host] { cudaHostUnregister(host.data); });
     void* address = nullptr;
     C10_CUDA_CHECK(cudaHostGetDevicePointer(&address, host.data, 0));
     View view = View::over(address, host.bytes(), device(), owner);
@@ -169,7 +199,10 @@ class PinnedMapper final : public GpuMapper {
 
 }  // namespace
 
-std::unique_ptr<Mapper> cuda_mapper(c10::Device device) { return std::make_unique<DeviceMapper>(device); }
-std::unique_ptr<Mapper> pinned_mapper(c10::Device device) { return std::make_unique<PinnedMapper>(device); }
+std::unique_ptr<Mapper> driver_mapper(const CudaWaiter& waiter, bool offloaded) {
+  return std::make_unique<DriverMapper>(waiter, offloaded);
+}
+
+std::unique_ptr<Mapper> pinned_mapper(const CudaWaiter& waiter) { return std::make_unique<PinnedMapper>(waiter); }
 
 }  // namespace shardline

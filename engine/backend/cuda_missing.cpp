@@ -2,6 +2,6 @@
 
 namespace shardline {
 
-std::shared_ptr<Backend> cuda_backend() { return nullptr; }
+std::shared_ptr<Backend> cuda_backend(const Team& /*job*/) { return nullptr; }
 
 }  // namespace shardline

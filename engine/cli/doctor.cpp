@@ -73,8 +73,9 @@ class Checkup {
       try {
         const Team sharers =
             Topology::of(job_, {.stage = kLastStage, .timeout = comm_.call().timeout}).sharers;
-        SharedBlocks(sharers, job_.backend->make_mapper(job_.device, offloaded), job_.device, comm_).prove();
-        report += text("the {} ranks of each host read each other's memory\n", sharers.size());
+        const std::string obstacle = SharedBlocks(job_, sharers, offloaded, comm_).obstacle();
+        report += obstacle.empty() ? text("the {} ranks of each host read each other's memory\n", sharers.size())
+                                   : text("the weights go to pinned host memory, since the GPUs cannot map each other's: {}\n", obstacle);
       } catch (const std::exception&) {
         if (job_.team.watchdog().failed()) throw;
         report += "NOT AVAILABLE. " + Failure::current().message + "\n";

@@ -9,7 +9,8 @@
 namespace shardline {
 namespace {
 
-constexpr int kSecondsToEnd = 5;
+using namespace std::chrono_literals;
+
 /// How long an abort waits for a thread that is inside NCCL.
 constexpr int kTicksToLeaveNccl = 20;
 /// A dead peer shows in NCCL first, so the hub gets this long to name it.
@@ -23,66 +24,109 @@ void prepare_cuda_thread(c10::Device device) {
   C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
 }
 
+/// Each engine has a communicator, and torch.distributed has more. With this, NCCL starts their kernels in the
+/// order of the calls. Without it, two that run at once can deadlock. NCCL reads it at the process's first
+/// collective, which is often a framework's, so it is set as the library loads.
+[[maybe_unused]] const int kLaunchOrder = ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+
+/// NCCL_COMM_BLOCKING=0 overrules our choice, and calls then return before the host's part is done.
+ncclResult_t finished(ncclResult_t state, ncclComm_t comm, const Team& team) {
+  while (state == ncclInProgress && !team.watchdog().failed()) {
+    std::this_thread::yield();
+    ncclCommGetAsyncError(comm, &state);
+  }
+  return state;
+}
+
+struct Keeper {
+  Team team;
+  ncclUniqueId id;
+  c10::cuda::CUDAStream stream;
+  std::vector<NcclCommunicator::Launch> first_uses;
+  std::future<bool> order;
+  std::promise<std::pair<ncclResult_t, ncclComm_t>> started{};
+
+  void operator()() {
+    prepare_cuda_thread(stream.device());
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    ncclComm_t comm = nullptr;
+    ncclResult_t state = ncclCommInitRankConfig(&comm, team.size(), id, team.rank(), &config);
+    state = finished(state, comm, team);
+    for (const auto& use : std::exchange(first_uses, {})) {
+      if (state == ncclSuccess) state = finished(use(comm, stream), comm, team);
+    }
+    started.set_value({state, comm});
+    const bool healthy = order.get();
+    if (comm == nullptr) return;
+    // Finalising flushes what the network still holds for the peers.
+    const bool flushed = healthy && finished(ncclCommFinalize(comm), comm, team) == ncclSuccess;
+    (flushed ? ncclCommDestroy : ncclCommAbort)(comm);
+  }
+};
+
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options)
-    : watchdog_(team.watchdog()), device_(device), advice_(options.network.advice) {
+NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options,
+                                   std::vector<Launch> first_uses)
+    : team_(team), watchdog_(team.watchdog()), device_(device), advice_(options.network.advice) {
   ncclUniqueId id{};
   team.together(options.start_up(), [&] {
     const ncclResult_t result = team.rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
-    TORCH_CHECK(result == ncclSuccess, "NCCL did not start: ", ncclGetErrorString(result));
+    TORCH_CHECK(result == ncclSuccess, "NCCL did not start: ", describe(result));
   });
   team.broadcast(options.start_up(), std::string(id.internal, sizeof id.internal))
       .copy(id.internal, sizeof id.internal);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  const c10::cuda::CUDAGuard on_device(device);
 
-  // Nobody has to wait for the closer. Ending may wait for a frozen peer, and it frees device memory, which
-  // waits for every other communicator's kernels.
-  std::packaged_task<void(c10::Device, std::future<Ending>)> closer(&close_when_told);
-  closed_ = closer.get_future();
-  std::thread(std::move(closer), device, order_.get_future()).detach();
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device.index());
+  Keeper keeper{team, id, stream, std::move(first_uses), order_.get_future()};
+  auto started = keeper.started.get_future();
+  std::packaged_task<void()> task(std::move(keeper));
+  closed_ = task.get_future();
+  std::thread(std::move(task)).detach();
   try {
-    call([&](ncclComm_t comm) {
-      const ncclResult_t state = ncclCommInitRankConfig(&comm, team.size(), id, team.rank(), &config);
-      comm_ = comm;
-      return state;
-    });
+    const auto is_ready = [](const auto& future, auto patience) { return future.wait_for(patience) == std::future_status::ready; };
+    while (!is_ready(started, 50ms)) is_ready(closed_, 0s) ? closed_.get() : watchdog_.poll();
+    const auto [state, comm] = started.get();
+    comm_ = comm;
+    if (state != ncclSuccess) watchdog_.blame(describe(state));
+    note_launch(stream);
     monitor_ = std::jthread([this](const std::stop_token& stop) { monitor(stop); });
     ticker_ = watchdog_.on_tick([this] { tick(); });
   } catch (...) {
-    close(false);
+    end(false);
     throw;
   }
 }
 
-NcclCommunicator::~NcclCommunicator() { close(!watchdog_.failed()); }
+/// Ending may wait for a frozen peer, and it frees device memory, which waits for every other communicator's
+/// kernels.
+NcclCommunicator::~NcclCommunicator() {
+  ticker_ = nullptr;
+  {
+    const std::scoped_lock lock(mutex_);
+    end(!watchdog_.failed());
+  }
+  closed_.wait_for(10s);
+}
 
 void NcclCommunicator::call(c10::function_ref<ncclResult_t(ncclComm_t)> start) {
   std::unique_lock lock(mutex_);
   watchdog_.check();  // after a fault there is no communicator
-  ncclResult_t state = start(comm_);
-  for (double polled = seconds_now(); state == ncclInProgress;) {
-    lock.unlock();
-    std::this_thread::yield();
-    if (seconds_now() - polled > 0.05) {
-      polled = seconds_now();
-      watchdog_.poll();
-    }
-    lock.lock();
-    watchdog_.check();
-    ncclCommGetAsyncError(comm_, &state);
-  }
-  if (state == ncclSuccess) return;
-  const std::string symptom = describe(state);
+  calling_ = true;
+  const ncclResult_t state = finished(start(comm_), comm_, team_);
+  calling_ = false;
   lock.unlock();
-  watchdog_.blame(symptom);
+  if (state != ncclSuccess) watchdog_.blame(describe(state));
 }
 
 void NcclCommunicator::launch(c10::function_ref<ncclResult_t(ncclComm_t, cudaStream_t)> start) {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device_.index());
   call([&](ncclComm_t comm) { return start(comm, stream); });
+  note_launch(stream);
+}
+
+void NcclCommunicator::note_launch(c10::Stream stream) {
   const std::scoped_lock lock(event_mutex_);
   latest_.record(stream);
   under_way_ = true;
@@ -90,16 +134,16 @@ void NcclCommunicator::launch(c10::function_ref<ncclResult_t(ncclComm_t, cudaStr
 
 std::string NcclCommunicator::describe(ncclResult_t state) const {
   return text("NCCL reports {} ({}). NCCL_DEBUG=WARN tells more.{}{}", ncclGetErrorString(state),
-              ncclGetLastError(comm_), advice_.empty() ? "" : "\n", advice_);
+              ncclGetLastError(nullptr), advice_.empty() ? "" : "\n", advice_);
 }
 
 void NcclCommunicator::tick() {
   if (!watchdog_.failed()) {
-    if (under_way_) watchdog_.still_waiting();
+    if (under_way_ || calling_) watchdog_.still_waiting();
     return;
   }
-  // NCCL should be aborted only while no thread is inside it. But one that stays there is waiting for the
-  // device, as when the stream's queue is full, and only the abort gets it out.
+  // NCCL should be aborted only while no thread is inside it. But one that stays there is waiting for a
+  // peer to connect, or for room in the stream's queue, and only the abort gets it out.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (lock || ++ticks_since_fault_ > kTicksToLeaveNccl) end(false);
 }
@@ -112,7 +156,7 @@ void NcclCommunicator::monitor(const std::stop_token& stop) {
   try {
     prepare_cuda_thread(device_);
     double healthy_at = seconds_now();
-    while (!alarm.wait_for(asleep, stop, std::chrono::milliseconds(100), stopped)) {
+    while (!alarm.wait_for(asleep, stop, 100ms, stopped)) {
       {
         const std::scoped_lock lock(event_mutex_);
         under_way_ = !latest_.query();
@@ -133,30 +177,7 @@ void NcclCommunicator::monitor(const std::stop_token& stop) {
 }
 
 void NcclCommunicator::end(bool healthy) {
-  if (!ordered_.exchange(true)) order_.set_value({comm_.exchange(nullptr), healthy});
-}
-
-void NcclCommunicator::close(bool healthy) {
-  ticker_ = nullptr;
-  {
-    const std::scoped_lock lock(mutex_);
-    end(healthy);
-  }
-  closed_.wait_for(std::chrono::seconds(2 * kSecondsToEnd));
-}
-
-void NcclCommunicator::close_when_told(c10::Device device, std::future<Ending> order) {
-  prepare_cuda_thread(device);
-  const auto [comm, healthy] = order.get();
-  if (comm == nullptr) return;
-  // Finalising flushes what the network still holds for the peers.
-  ncclResult_t state = healthy ? ncclCommFinalize(comm) : ncclInternalError;
-  for (const double deadline = seconds_now() + kSecondsToEnd;
-       state == ncclInProgress && seconds_now() < deadline;) {
-    std::this_thread::yield();
-    ncclCommGetAsyncError(comm, &state);
-  }
-  (state == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm);
+  if (!ordered_.exchange(true)) order_.set_value(healthy);
 }
 
 }  // namespace shardline

@@ -16,14 +16,20 @@ namespace shardline {
 /// Owns the communicator, and aborts it when the job fails. The host may then be waiting where we cannot
 /// see it, as in `loss.item()`, for a kernel that spins on a dead peer. Only an abort ends that kernel.
 ///
+/// The communicator is a blocking one, since the other kind starts a thread for each launch. Once its ranks
+/// are connected, a call only puts a kernel on a stream.
+///
 /// A call into CUDA can wait for that very kernel, so the work is divided among three threads:
 /// - The watchdog's thread hears of the fault and orders the abort. It never calls CUDA or NCCL.
 /// - The monitor asks CUDA and NCCL how the collectives are doing. Nothing depends on its answer.
-/// - The closer does nothing but wait for the order to abort or destroy.
+/// - The keeper makes the calls that wait for peers: it connects, and on an order it aborts or destroys.
+///   Nobody waits for it after a fault.
 class NcclCommunicator {
  public:
-  /// Collective.
-  NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options);
+  using Launch = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
+
+  /// Collective. `first_uses` run on the keeper and on the current stream, and must own their memory.
+  NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options, std::vector<Launch> first_uses);
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
   ~NcclCommunicator();
@@ -34,27 +40,22 @@ class NcclCommunicator {
   void launch(c10::function_ref<ncclResult_t(ncclComm_t, cudaStream_t)> start);
 
  private:
-  struct Ending {
-    ncclComm_t comm;
-    bool healthy;
-  };
-
-  static void close_when_told(c10::Device device, std::future<Ending> order);
-  /// Hands the communicator to the closer. Later calls do nothing.
+  /// Gives the keeper its order. Later calls do nothing.
   void end(bool healthy);
-  void close(bool healthy);
+  void note_launch(c10::Stream stream);
   void tick();
   void monitor(const std::stop_token& stop);
   [[nodiscard]] std::string describe(ncclResult_t state) const;
 
+  Team team_;
   Watchdog& watchdog_;
   c10::Device device_;
   std::string advice_;
 
-  /// Held for each call into NCCL. The communicator is non-blocking, so those are short.
-  std::mutex mutex_;
-  std::atomic<ncclComm_t> comm_ = nullptr;
-  std::promise<Ending> order_;
+  std::mutex mutex_;  ///< Held for each call into NCCL.
+  std::atomic<bool> calling_ = false;
+  ncclComm_t comm_ = nullptr;
+  std::promise<bool> order_;  ///< Whether the job is healthy.
   std::atomic<bool> ordered_ = false;
   std::future<void> closed_;
   int ticks_since_fault_ = 0;

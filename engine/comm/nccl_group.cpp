@@ -18,10 +18,37 @@ ncclDataType_t nccl_type(DType dtype) {
   }
 }
 
+/// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and its
+/// size. Left to step 1, that would come on top of the activations.
+std::vector<NcclCommunicator::Launch> first_uses(const Team& team, Kernels& kernels, const GroupOptions& options) {
+  std::vector<NcclCommunicator::Launch> uses;
+  if (team.size() == 1) return uses;
+  View whole;
+  team.together(options.start_up(), [&] { whole = kernels.zeros(DType::f32, options.largest_bytes / 4); });
+  const std::int64_t largest = whole.count / team.size() / kernels::kPack * kernels::kPack;
+  for (const std::int64_t count : {kernels::kPack, largest}) {
+    float* own = whole.get<float>() + team.rank() * count;
+    const std::int64_t all = team.size() * count;
+    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
+      return ncclReduceScatter(whole.data, own, count, ncclFloat32, ncclSum, comm, stream);
+    });
+    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
+      return ncclAllGather(own, whole.data, count, ncclFloat32, comm, stream);
+    });
+    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
+      return ncclBroadcast(whole.data, whole.data, all, ncclFloat32, 0, comm, stream);
+    });
+    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
+      return ncclAllReduce(whole.data, whole.data, all / 2, ncclFloat64, ncclSum, comm, stream);
+    });
+  }
+  return uses;
+}
+
 class NcclGroup final : public SummingGroup {
  public:
   NcclGroup(const Team& team, Kernels& kernels, const GroupOptions& options)
-      : SummingGroup(team, kernels, options), nccl_(team, kernels.device(), options) {
+      : SummingGroup(team, kernels, options), nccl_(team, kernels.device(), options, first_uses(team, kernels, options)) {
     c10::Half factor(1.0F / static_cast<float>(divisor()));
     // The operator ends with the communicator.
     nccl_.call([&](ncclComm_t comm) {

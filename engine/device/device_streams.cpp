@@ -71,8 +71,9 @@ class DeviceEvent final : public Event {
 
 class DeviceStreams final : public Streams {
  public:
-  explicit DeviceStreams(c10::Device device)
-      : lanes_(std::make_shared<OwnStreams>(device)),
+  DeviceStreams(c10::Device device, Waiter waiter)
+      : waiter_(std::move(waiter)),
+        lanes_(std::make_shared<OwnStreams>(device)),
         compute_(current_stream(device)),
         handover_(device.type()) {}
 
@@ -102,14 +103,17 @@ class DeviceStreams final : public Streams {
   void drain() noexcept override {
     try {
       // The allocator knows only the stream that memory was allocated on, and reuses it at once.
-      lanes_->synchronize();
-      compute_.synchronize();
+      waiter_([lanes = lanes_, compute = compute_] {
+        lanes->synchronize();
+        compute.synchronize();
+      });
     } catch (const c10::Error&) {
       return;  // the device has failed or the process is ending, so nothing runs any more
     }
   }
 
  private:
+  Waiter waiter_;
   std::shared_ptr<OwnStreams> lanes_;
   c10::Stream compute_;
   c10::Event handover_;
@@ -117,8 +121,8 @@ class DeviceStreams final : public Streams {
 
 }  // namespace
 
-std::unique_ptr<Streams> device_streams(c10::Device device) {
-  return std::make_unique<DeviceStreams>(device);
+std::unique_ptr<Streams> device_streams(c10::Device device, Waiter waiter) {
+  return std::make_unique<DeviceStreams>(device, std::move(waiter));
 }
 
 }  // namespace shardline

@@ -23,7 +23,7 @@ class Mapper {
 
   virtual ~Mapper() = default;
   [[nodiscard]] virtual std::int64_t granularity() const = 0;
-  /// In host memory, the piece holds zeros.
+  /// In the host memory of Backend::make_mapper(), the piece holds zeros.
   virtual Descriptor create(std::int64_t bytes) = 0;
   virtual View map(const std::vector<Piece>& pieces, Access access) = 0;
   /// Between mapped memory and the device's own, on the current stream, and without a kernel.

@@ -46,7 +46,10 @@ class Streams {
 /// each wait, and may throw to end it.
 std::unique_ptr<Streams> thread_streams(std::function<void()> poll);
 
-/// Any accelerator that LibTorch knows, through its generic streams and events.
-std::unique_ptr<Streams> device_streams(c10::Device device);
+/// Any accelerator that LibTorch knows, through its generic streams and events. `waiter` runs the waits of
+/// drain(), and may leave them.
+using Waiter = std::function<void(std::function<void()>)>;
+std::unique_ptr<Streams> device_streams(
+    c10::Device device, Waiter waiter = [](const std::function<void()>& wait) { wait(); });
 
 }  // namespace shardline

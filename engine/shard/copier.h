@@ -20,8 +20,18 @@ class Copier {
 
   /// `kind` is upload or download. `bucket` labels the span, and is negative for other memory.
   void copy(SpanKind kind, int bucket, const View& to, const View& from) {
+    copy(kind, bucket, to.as(DType::byte), from.as(DType::byte), {{0, from.bytes()}});
+  }
+
+  /// The same for bytes, with a call for each of `runs` as far as it lies within them.
+  void copy(SpanKind kind, int bucket, const View& to, const View& from, std::vector<kernels::Interval> runs) {
     const Timeline::Scope span(device_.timeline, kind, bucket, from.bytes());
-    device_.streams->enqueue(lane_of(kind), [mapper = mapper_, to, from] { mapper->copy(to, from); });
+    device_.streams->enqueue(lane_of(kind), [mapper = mapper_, to, from, runs = std::move(runs)] {
+      for (const auto& [begin, end] : runs) {
+        const std::int64_t count = std::min(end, from.count) - begin;
+        if (count > 0) mapper->copy(to.part(begin, count), from.part(begin, count));
+      }
+    });
   }
 
  private:

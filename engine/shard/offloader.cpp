@@ -4,13 +4,22 @@ namespace shardline {
 
 Offloader::Offloader(const Job& job, const Options& options, DeviceContext& device, Communicator& comm)
     : offloads_(offloaded_of(options.stage, options.offload, job.device.is_cpu())),
-      kernels_(*device.kernels),
+      job_(job),
+      device_(device),
       comm_(comm) {
-  if (!offloads_.optimizer) return;
-  copier_.emplace(device, job.backend->make_mapper(job.device, true));
+  if (offloads_.optimizer) start();
+}
+
+void Offloader::offload_parameters() {
+  offloads_.parameters = true;
+  if (!copier_) start();
+}
+
+void Offloader::start() {
+  copier_.emplace(device_, job_.backend->make_mapper(job_.device, true));
   for (Buffer& buffer : buffers_) {
-    buffer.ready = comm.make_event();
-    buffer.stored = comm.make_event();
+    buffer.ready = comm_.make_event();
+    buffer.stored = comm_.make_event();
   }
 }
 
@@ -21,7 +30,7 @@ View Offloader::allocate(DType dtype, std::int64_t count) const {
 void Offloader::reserve(const Plan& plan) {
   const std::int64_t bytes = staging_bytes(plan, offloads_);
   for (Buffer& buffer : buffers_) {
-    if (buffer.memory.count < bytes) buffer.memory = kernels_.allocate(DType::byte, bytes);
+    if (buffer.memory.count < bytes) buffer.memory = device_.kernels->allocate(DType::byte, bytes);
   }
 }
 

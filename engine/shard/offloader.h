@@ -14,6 +14,8 @@ class Offloader {
   ~Offloader() { comm_.drain(); }
 
   [[nodiscard]] const Sharding& offloads() const { return offloads_; }
+  /// For weights that went to host memory unasked. Before reserve().
+  void offload_parameters();
   /// Zeros in host memory.
   [[nodiscard]] View allocate(DType dtype, std::int64_t count) const;
   /// Makes the buffers large enough for every bucket of `plan`. All lanes must be idle.
@@ -54,8 +56,11 @@ class Offloader {
     int bucket = -1;
   };
 
+  void start();
+
   Sharding offloads_;
-  Kernels& kernels_;
+  const Job& job_;
+  DeviceContext& device_;
   Communicator& comm_;
   std::optional<Copier> copier_;
   std::array<Buffer, kStagingBuffers> buffers_;

@@ -3,10 +3,8 @@
 namespace shardline {
 
 std::unique_ptr<ParameterStore> ParameterStore::make(const Parts& parts) {
-  const Sharding offloaded =
-      offloaded_of(parts.options.stage, parts.options.offload, parts.job.device.is_cpu());
-  return parts.topology.sharers.size() > 1 || offloaded.parameters ? partitioned_parameters(parts)
-                                                                   : whole_parameters(parts);
+  const bool shared = parts.topology.sharers.size() > 1 || parts.offloader.offloads().parameters;
+  return shared ? partitioned_parameters(parts) : whole_parameters(parts);
 }
 
 void broadcast_bucket(const ParameterStore::Parts& parts, int bucket, const View& to, InitialValues& initial,

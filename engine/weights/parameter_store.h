@@ -1,8 +1,7 @@
 #pragma once
 
 #include "engine/model/initial_values.h"
-#include "engine/shard/communicator.h"
-#include "engine/shard/parameter_table.h"
+#include "engine/shard/offloader.h"
 #include "engine/shard/topology.h"
 
 namespace shardline {
@@ -17,6 +16,7 @@ class ParameterStore {
     const ParameterTable& table;
     DeviceContext& device;
     Communicator& comm;
+    Offloader& offloader;
   };
 
   /// Collective. Chooses the store for the stage, and changes nothing in the model.

@@ -2,6 +2,7 @@
 // update is fenced on both sides. A write by the user stays private to the rank until the next update.
 #include <numeric>
 
+#include "engine/util/text.h"
 #include "engine/weights/parameter_store.h"
 #include "engine/weights/shared_blocks.h"
 #include "engine/weights/shared_weight.h"
@@ -31,11 +32,15 @@ class PartitionedParameters final : public ParameterStore {
         plan_(table_.plan()),
         comm_(parts.comm),
         on_cpu_(parts.job.device.is_cpu()),
-        mapper_(parts.job.backend->make_mapper(
-            parts.job.device, offloaded_of(parts.options.stage, parts.options.offload, on_cpu_).parameters)),
-        shared_(parts.topology.sharers, mapper_, parts.job.device, comm_),
+        shared_(parts.job, parts.topology.sharers, parts.offloader.offloads().parameters, comm_),
         gathered_(comm_.make_event()) {
-    shared_.prove();
+    if (!shared_.obstacle().empty()) {
+      parts.offloader.offload_parameters();
+      if (comm_.team().rank() == 0) {
+        TORCH_WARN(text("shardline keeps the weights of stage 3 in pinned host memory, since the GPUs cannot map "
+                        "each other's: {}", shared_.obstacle()));
+      }
+    }
     if (parts.topology.replicas.size() > 1) {
       constexpr std::int64_t kReducesNothing = 1 << 20;
       replicas_.emplace(parts.job, parts.topology.replicas, parts.device, parts.options, kReducesNothing);
@@ -44,7 +49,7 @@ class PartitionedParameters final : public ParameterStore {
     services_->hooked = !on_cpu_ || parts.options.cache_bytes > 0;
     if (services_->hooked)
       services_->cache =
-          &cache_.emplace(parts.device, comm_, mapper_, parts.options.overlap != Overlap::none);
+          &cache_.emplace(parts.device, comm_, shared_.mapper(), parts.options.overlap != Overlap::none);
     services_->allocate = [this](std::int64_t bytes) { return allocate_private(bytes); };
   }
 
@@ -81,6 +86,8 @@ class PartitionedParameters final : public ParameterStore {
       set_data(parameter.tensor,
                tensor_over(empty.storage, parameter.dtype, parameter.sizes, parameter.strides));
     }
+    if (replicas_ && !on_cpu_)
+      staging_ = parts_.device.kernels->allocate(DType::byte, plan_.largest_bucket_bytes() / parts_.topology.sharers.size());
     finish_filling(plan_);
   }
 
@@ -126,7 +133,16 @@ class PartitionedParameters final : public ParameterStore {
     published_ = true;
     if (!replicas_) return;
     const Communicator::Entered entered(*replicas_, comm_.call_name());
-    replicas_->all_gather(b, part(b), *gathered_);
+    const View home = part(b);
+    if (on_cpu_) return replicas_->all_gather(b, home, *gathered_);
+    // NCCL takes the card's own memory, and this may lie in the host's, or begin in a neighbour's page.
+    const View staged = staging_.part(0, home.bytes()).as(home.dtype);
+    const auto gather = [home, staged, mapper = shared_.mapper(), team = replicas_->team()](Group& group) {
+      mapper->copy(staged.shard(team.rank(), team.size()), home.shard(team.rank(), team.size()));
+      group.all_gather(staged);
+      mapper->copy(home, staged);
+    };
+    replicas_->launch(SpanKind::all_gather, b, staged, *gathered_, gather);
   }
 
   [[nodiscard]] bool is_bound(int p) const override {
@@ -149,7 +165,7 @@ class PartitionedParameters final : public ParameterStore {
       (weight.private_copy().offloaded ? memory.host : memory.parameters) +=
           weight.private_copy().held_bytes();
     });
-    memory.scratch += (cache_ ? cache_->held_bytes() : 0) + (replicas_ ? replicas_->scratch_bytes() : 0);
+    memory.scratch += (cache_ ? cache_->held_bytes() : 0) + (replicas_ ? replicas_->scratch_bytes() : 0) + staging_.held_bytes();
   }
 
  private:
@@ -179,7 +195,7 @@ class PartitionedParameters final : public ParameterStore {
     if (on_cpu_ && blocks_.size() % 4 == 3) parts_.job.backend->trim_memory();
     const SharedBlock& block = blocks_.emplace_back(shared_.allocate(buckets));
     const std::int64_t bytes = std::reduce(buckets.begin(), buckets.end());
-    if (cache_) cache_->add(block.readable.part(0, bytes), label);
+    if (cache_) cache_->add(block.readable.part(0, bytes), label, block.runs);
     largest_block_ = std::max(largest_block_, bytes);
     return static_cast<int>(blocks_.size()) - 1;
   }
@@ -248,10 +264,10 @@ class PartitionedParameters final : public ParameterStore {
   const Plan& plan_;
   Communicator& comm_;
   bool on_cpu_;
-  std::shared_ptr<Mapper> mapper_;
   SharedBlocks shared_;
   std::optional<Communicator> replicas_;
   std::unique_ptr<Event> gathered_;
+  View staging_;  ///< For the gathers across hosts, on the comm lane alone.
   std::optional<WeightCache> cache_;
   std::shared_ptr<WeightServices> services_ = std::make_shared<WeightServices>();
 

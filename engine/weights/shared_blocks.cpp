@@ -14,19 +14,24 @@ void SharedBlock::store(std::int64_t offset, const View& bytes) const {
   }
 }
 
-SharedBlocks::SharedBlocks(const Team& sharers, std::shared_ptr<Mapper> mapper, c10::Device device,
-                           Communicator& comm)
+SharedBlocks::SharedBlocks(const Job& job, const Team& sharers, bool offloaded, Communicator& comm)
     : sharers_(sharers),
-      mapper_(std::move(mapper)),
-      readers_(device.is_cpu() ? Mapper::Access::copy_on_write : Mapper::Access::read_only),
+      readers_(job.device.is_cpu() ? Mapper::Access::copy_on_write : Mapper::Access::read_only),
       comm_(comm),
       exchange_(sharers, comm.call()),
-      held_(sharers.size()) {}
+      held_(sharers.size()) {
+  Backend& backend = *job.backend;
+  if (!offloaded && (obstacle_ = try_out(backend.make_mapper(job.device, false))).empty()) return;
+  if (auto sharer = backend.make_host_sharer(job.device); sharer && try_out(std::move(sharer)).empty()) return;
+  if (const std::string cause = try_out(backend.make_mapper(job.device, true)); !cause.empty())
+    throw Error(text("stage=3 needs the ranks of a host to share memory, and they cannot: {}\nUse stage=2.", cause));
+}
 
 SharedBlock SharedBlocks::allocate(const std::vector<std::int64_t>& buckets) {
   const std::int64_t before = held_[sharers_.rank()];
   SharedBlock block;
   std::vector<Mapper::Piece> pieces;
+  std::vector<std::vector<kernels::Interval>> runs(sharers_.size());
   comm_.team().together(comm_.call(), [&] {
     const std::int64_t page = mapper_->granularity();
     std::int64_t end = 0;
@@ -38,6 +43,9 @@ SharedBlock SharedBlocks::allocate(const std::vector<std::int64_t>& buckets) {
       const auto holder = bytes > page ? writer : std::ranges::min_element(held_) - held_.begin();
       pieces.push_back({holder == sharers_.rank() ? mapper_->create(bytes) : Descriptor(), bytes});
       held_[holder] += bytes;
+      auto& own_runs = runs[(holder + sharers_.size() - sharers_.rank()) % sharers_.size()];
+      if (own_runs.empty() || own_runs.back().end != covered) own_runs.push_back({covered, covered});
+      own_runs.back().end = boundary;
       covered = boundary;
     };
     for (const std::int64_t bytes : buckets) {
@@ -49,6 +57,7 @@ SharedBlock SharedBlocks::allocate(const std::vector<std::int64_t>& buckets) {
     }
     cover_up_to(mapper_->rounded_up(end), sharers_.size() - 1);
   });
+  for (const auto& of_one : runs) block.runs.insert(block.runs.end(), of_one.begin(), of_one.end());
   block.held_bytes = held_[sharers_.rank()] - before;
   std::vector<Descriptor*> handles;
   for (Mapper::Piece& piece : pieces) handles.push_back(&piece.handle);
@@ -60,35 +69,51 @@ SharedBlock SharedBlocks::allocate(const std::vector<std::int64_t>& buckets) {
   return block;
 }
 
-void SharedBlocks::prove() {
+std::string SharedBlocks::try_out(std::shared_ptr<Mapper> mapper) {
+  mapper_ = std::move(mapper);
+  std::string cause;
   try {
     const SharedBlock block = allocate({mapper_->granularity() * sharers_.size()});
-    // The second round would show a mapping that keeps what it has once read.
-    for (const int round : {1, 2}) {
-      const auto mark = [round](int rank) { return (round + 2 * rank) % 256; };
-      comm_.fence();
-      block.writable.shard(sharers_.rank(), sharers_.size()).tensor().fill_(mark(sharers_.rank()));
-      comm_.fence();
-      comm_.team().together(comm_.call(), [&] {
-        for (int rank = 0; rank < sharers_.size(); ++rank) {
-          if (block.readable.shard(rank, sharers_.size()).tensor().eq(mark(rank)).all().item<bool>())
-            continue;
-          throw Error(
-              text("rank {} does not see what rank {} wrote", comm_.team().rank(), sharers_.job_rank(rank)));
-        }
-      });
-    }
-    std::ranges::fill(held_, 0);
+    // The second round would also show a mapping that keeps what it has once read.
+    for (const int round : {0, 1}) write_and_read(block, round);
   } catch (const std::exception&) {
     if (comm_.team().watchdog().failed()) throw;
-    throw Error(
-        text("stage=3 needs the ranks of a host to map each other's memory, and they cannot: {}\nOn GPUs, "
-             "each rank "
-             "must see all of its host's cards, with peer access between them. Otherwise use "
-             "offload=\"all\", which "
-             "shares the weights through host memory, or stage=2.",
-             Failure::current().message));
+    cause = Failure::current().message;
   }
+  std::ranges::fill(held_, 0);
+  return cause.substr(0, cause.find('\n'));
+}
+
+void SharedBlocks::write_and_read(const SharedBlock& block, int round) {
+  const int ranks = sharers_.size();
+  const auto mark = [round](int page) { return 1 + (round + 2 * page) % 255; };
+  View copied;
+  comm_.fence();
+  // Rounding to whole pages puts the ends of a shard in a neighbour's memory. Kernels and copies write there.
+  comm_.team().together(comm_.call(), [&] {
+    copied = View::allocate(block.readable.device(), DType::byte, block.readable.count);
+    const int next = (sharers_.rank() + 1) % ranks;
+    if (round == 0) {
+      block.writable.shard(next, ranks).tensor().fill_(mark(next));
+    } else if (next == 0) {
+      for (int page = 0; page < ranks; ++page) copied.shard(page, ranks).tensor().fill_(mark(page));
+      mapper_->copy(block.writable, copied);
+    }
+    copied.tensor().zero_();
+  });
+  comm_.fence();
+  comm_.team().together(comm_.call(), [&] {
+    for (const auto& [begin, end] : block.runs)
+      mapper_->copy(copied.part(begin, end - begin), block.readable.part(begin, end - begin));
+    // By a kernel, as the cache copies, and in one copy to the host, as saving a weight does.
+    for (const at::Tensor& seen : {block.readable.tensor(), copied.tensor(), block.readable.tensor().cpu()}) {
+      for (int page = 0; page < ranks; ++page) {
+        if (seen.view({ranks, -1})[page].eq(mark(page)).all().item<bool>()) continue;
+        throw Error(text("rank {} does not see what was written to rank {}'s memory", comm_.team().rank(),
+                         sharers_.job_rank(page)));
+      }
+    }
+  });
 }
 
 }  // namespace shardline

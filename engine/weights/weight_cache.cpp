@@ -2,8 +2,8 @@
 
 namespace shardline {
 
-void WeightCache::add(const View& block, int bucket) {
-  blocks_.push_back({block, bucket});
+void WeightCache::add(const View& block, int bucket, std::vector<kernels::Interval> runs) {
+  blocks_.push_back({block, bucket, std::move(runs)});
   all_bytes_ += block.count;
 }
 
@@ -45,7 +45,7 @@ bool WeightCache::fetch(int block, std::size_t distance) {
   // The allocator may have handed out memory that compute still uses. Compute also comes after the last
   // update.
   copier_.order(Lane::upload, Lane::compute);
-  copier_.copy(SpanKind::upload, blocks_[block].bucket, entry->memory, shared);
+  copier_.copy(SpanKind::upload, blocks_[block].bucket, entry->memory, shared, blocks_[block].runs);
   entry->fetched->record(Lane::upload);
   entries_[block] = std::move(entry);
   used_ += shared.count;

@@ -18,8 +18,9 @@ class WeightCache {
   WeightCache(DeviceContext& device, Communicator& comm, std::shared_ptr<Mapper> mapper, bool prefetches)
       : device_(device), comm_(comm), copier_(device, std::move(mapper)), prefetches_(prefetches) {}
 
-  /// Blocks are numbered in the order of these calls. `bucket` labels the block's spans.
-  void add(const View& block, int bucket);
+  /// Blocks are numbered in the order of these calls. `bucket` labels the block's spans. A fetch copies
+  /// the `runs` one by one.
+  void add(const View& block, int bucket, std::vector<kernels::Interval> runs);
   void set_capacity(std::int64_t bytes) { capacity_ = bytes; }
   /// The most that it will hold.
   [[nodiscard]] std::int64_t held_bytes() const { return std::min(capacity_, all_bytes_); }
@@ -39,6 +40,7 @@ class WeightCache {
   struct Block {
     View shared;
     int bucket;
+    std::vector<kernels::Interval> runs;
   };
 
   /// Evicts blocks that are needed later than in `distance` uses, if that makes room, and starts the fetch.

@@ -29,19 +29,6 @@ int resolve(std::string entry, const std::string& list, const std::vector<std::s
                                    listing(visible)));
 }
 
-}  // namespace
-
-std::string normal_device_list(const std::string& list) {
-  std::vector<std::string> entries = split_at(list, ',');
-  for (std::string& entry : entries) {
-    std::ranges::transform(entry, entry.begin(), [](unsigned char c) { return std::tolower(c); });
-    if (entry.starts_with("gpu-")) entry.replace(0, 3, "GPU");
-    if (entry == "gpu") entry = "cuda";
-    if (entry == "cpu:0") entry = "cpu";
-  }
-  return joined(entries, ",");
-}
-
 std::string isolation_advice(const std::vector<Member>& members) {
   // One index under one mask can mean two GPUs only if the kernel shows each process different devices.
   std::map<std::tuple<std::string, std::string, std::string>, int> first_with;
@@ -57,6 +44,41 @@ std::string isolation_advice(const std::vector<Member>& members) {
         other, rank, member.host);
   }
   return "";
+}
+
+std::string shared_memory_advice(const std::vector<Member>& members) {
+  // For each rank and communicator. torch.distributed has one, an engine one, and stage 3 across hosts a third.
+  constexpr std::int64_t kEach = 34'000'000;
+  std::map<std::string, int> ranks;
+  for (const Member& member : members) ++ranks[member.machine];
+  for (const Member& member : members) {
+    const std::int64_t needed = kEach * ranks[member.machine] * (ranks.size() > 1 ? 3 : 2);
+    if (members.size() == 1 || member.shared_memory < 0 || member.shared_memory >= needed) continue;
+    return text(
+        "/dev/shm on {} has {} free, and NCCL may need {} there. Start the container with --shm-size=1g or "
+        "--ipc=host. Under Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
+        member.host, bytes_text(static_cast<double>(member.shared_memory)), bytes_text(static_cast<double>(needed)));
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string normal_device_list(const std::string& list) {
+  std::vector<std::string> entries = split_at(list, ',');
+  for (std::string& entry : entries) {
+    std::ranges::transform(entry, entry.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (entry.starts_with("gpu-")) entry.replace(0, 3, "GPU");
+    if (entry == "gpu") entry = "cuda";
+    if (entry == "cpu:0") entry = "cpu";
+  }
+  return joined(entries, ",");
+}
+
+std::string nccl_advice(const std::vector<Member>& members) {
+  std::vector<std::string> lines{isolation_advice(members), shared_memory_advice(members)};
+  std::erase(lines, "");
+  return joined(lines, "\n");
 }
 
 int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank) {

@@ -16,7 +16,8 @@ std::string normal_device_list(const std::string& list);
 /// the rendezvous then refuses two on one GPU. Throws std::invalid_argument, listing what exists.
 int choose_device(const std::string& list, const std::vector<std::string>& visible, int local_rank);
 
-/// What to tell the user if ranks of one host cannot see each other's GPUs, or else nothing.
-std::string isolation_advice(const std::vector<Member>& members);
+/// What to tell the user if the job was started in a way that NCCL may fail in, or else nothing: ranks of
+/// one host cannot see each other's GPUs, or /dev/shm is small.
+std::string nccl_advice(const std::vector<Member>& members);
 
 }  // namespace shardline

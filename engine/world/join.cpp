@@ -5,6 +5,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <filesystem>
 
 #include "engine/backend/backends.h"
 #include "engine/host/link.h"
@@ -75,7 +76,7 @@ void take_device(Job& job, const JoinOptions& options) {
   std::string source = "the devices option";
   if (list.empty()) list = process_variable(source = "SHARDLINE_DEVICES").value_or("");
   list = normal_device_list(list);
-  const auto accelerator = options.accelerator ? options.accelerator : cuda_backend();
+  const auto accelerator = options.accelerator ? options.accelerator : cuda_backend(job.team);
   if (!accelerator && list != "cpu" && (!list.empty() || at::hasCUDA())) {
     throw std::invalid_argument(
         "this build of shardline has no CUDA back end. Build it again with an nvcc of torch's CUDA "
@@ -92,6 +93,8 @@ void take_device(Job& job, const JoinOptions& options) {
     job.device = c10::Device(accelerator->type(), static_cast<c10::DeviceIndex>(index));
     member.uuid = visible[index];
     member.sources += ", device from " + (list.empty() ? "the local rank" : source);
+    std::error_code absent;
+    member.shared_memory = static_cast<std::int64_t>(std::filesystem::space("/dev/shm", absent).available);
     member.mask = process_variable("CUDA_VISIBLE_DEVICES").value_or("");
     if (!member.mask.empty()) member.sources += " under CUDA_VISIBLE_DEVICES=" + member.mask;
   }
@@ -134,10 +137,7 @@ void settle_devices(Job& job, const JoinOptions& options, double timeout) {
   job.members = job.team.all_gather(call, job.members[job.team.rank()]);
   const bool share = options.world.share_devices || process_variable("SHARDLINE_SHARE_DEVICES") == "1";
   check_devices(job, !job.team.any(call, !share));
-  job.network.advice = isolation_advice(job.members);
-  // Each engine has a communicator, and torch.distributed has more. With this, NCCL starts their kernels
-  // in the order of the calls. Without it, two that run at once can deadlock.
-  if (job.device.is_cuda()) ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+  job.network.advice = nccl_advice(job.members);
   // From here on plain "cuda" means this rank's GPU.
   if (!job.device.is_cpu()) c10::impl::VirtualGuardImpl(job.device.type()).setDevice(job.device);
 }

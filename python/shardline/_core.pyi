@@ -19,6 +19,7 @@ class World:
     local_rank: int
     device: torch.device
     store: Store
+    advice: str
     shares_devices: bool
     failed: bool
     interface: str

@@ -185,6 +185,31 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   return to;
 }
 
+/// For an operator whose backward only CUDA has.
+void decompose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+using Bias = std::optional<Tensor>;
+
+Tensor biased(const Tensor& gates, const Bias& bias) { return bias && bias->defined() ? gates.add(*bias) : gates; }
+
+// The last result of both cells is a workspace for CUDA's backward, in whose place autograd follows these.
+std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input, const Tensor& hidden, const Tensor& cell,
+                                             const Bias& input_bias, const Bias& hidden_bias) {
+  const std::vector<Tensor> gates = biased(input, input_bias).add(biased(hidden, hidden_bias)).chunk(4, 1);
+  const Tensor next = gates[1].sigmoid().mul(cell).add(gates[0].sigmoid().mul(gates[2].tanh()));
+  return {gates[3].sigmoid().mul(next.tanh()), next, {}};
+}
+
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& input, const Tensor& hidden, const Tensor& state,
+                                    const Bias& input_bias, const Bias& hidden_bias) {
+  const std::vector<Tensor> x = biased(input, input_bias).chunk(3, 1);
+  const std::vector<Tensor> h = biased(hidden, hidden_bias).chunk(3, 1);
+  const Tensor fresh = x[2].add(x[0].add(h[0]).sigmoid().mul(h[2])).tanh();
+  return {state.sub(fresh).mul(x[1].add(h[1]).sigmoid()).add(fresh), {}};
+}
+
 struct Silence final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
@@ -209,6 +234,12 @@ bool install() {
                                                 : torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }
   aten->impl("copy_", &copy);
+  for (const c10::DispatchKey key : {c10::DispatchKey::AutogradCUDA, c10::DispatchKey::CUDA}) {
+    auto* composed = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+    composed->impl("_fused_rms_norm", torch::CppFunction::makeFromBoxedFunction<&decompose>());
+    composed->impl("_thnn_fused_lstm_cell", &lstm_cell);
+    composed->impl("_thnn_fused_gru_cell", &gru_cell);
+  }
   // Neither cuDNN nor the fused kernels of attention have a twin on the CPU.
   at::globalContext().setUserEnabledCuDNN(false);
   at::globalContext().setSDPUseFlash(false);

@@ -3,12 +3,26 @@
 import atexit
 import os
 import threading
+import warnings
 from concurrent.futures import Future, wait
 
 import torch
 import torch.distributed as dist
 
 from .. import _core
+
+# Loading the compiled part sets this variable, which NCCL reads only once, at the process's first collective.
+_ORDER_IS_LATE = dist.is_initialized() and "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ
+
+
+def warn_of_late_import(core: _core.World) -> None:
+    if _ORDER_IS_LATE and core.size > 1 and "nccl" in dist.get_backend_config():
+        warnings.warn(
+            "shardline was imported after torch.distributed had started NCCL, so the two may launch their "
+            "collectives in different orders and deadlock. Import shardline first, or set "
+            "NCCL_LAUNCH_ORDER_IMPLICIT=1.",
+            stacklevel=2,
+        )
 
 
 def start(core: _core.World) -> None:
@@ -22,7 +36,7 @@ def start(core: _core.World) -> None:
     while not wait([started], 0.05).done:
         core.poll()
     if error := started.exception():
-        core.blame(f"torch.distributed did not start: {error}")
+        core.blame(f"torch.distributed did not start: {error}\n{core.advice}".strip())
     atexit.register(_stop, core, os.getpid())
 
 

@@ -101,7 +101,9 @@ def _first_world(core: _core.World) -> World:
     if (world := _worlds.get(os.getpid())) is None:
         world = _worlds[os.getpid()] = World(core)
         reporting.install(core)
-        if not dist.is_initialized():
+        if dist.is_initialized():
+            torch_group.warn_of_late_import(core)
+        else:
             torch_group.start(core)
     return world
 
