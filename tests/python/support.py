@@ -21,6 +21,9 @@ import shardline
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("SHARDLINE_BUILD", ROOT / "build"))
 ON_GPU = "SHARDLINE_TEST_GPU" in os.environ
+ACCELERATOR = "cuda" if ON_GPU else "cpu"
+# Frameworks ask for CUDA as they are imported. Unless NVML answers, no forked rank could use it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ.update({"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"})
 os.environ.update({"SHARDLINE_SHARE_DEVICES": "1"} if ON_GPU else {"SHARDLINE_DEVICES": "cpu"})
 

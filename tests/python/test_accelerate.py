@@ -16,6 +16,7 @@ import shardline
 from shardline.accelerate import Accelerator
 from shardline.fabric import ShardlineStrategy
 from support import (
+    ACCELERATOR,
     ON_GPU,
     adamw,
     assert_same_weights,
@@ -28,14 +29,14 @@ from support import (
     squared,
 )
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="The frameworks want a GPU for each rank")
+pytestmark = pytest.mark.cards
 
 
 def accelerator(sharded, **options):
     accelerate.state.AcceleratorState._reset_state()
     if sharded is None:
-        return accelerate.Accelerator(cpu=True, **options)
-    return Accelerator(cpu=True, bucket_bytes=1024, **sharded, **options)
+        return accelerate.Accelerator(cpu=not ON_GPU, **options)
+    return Accelerator(cpu=not ON_GPU, bucket_bytes=1024, **sharded, **options)
 
 
 def own_mlp(seed=0):
@@ -142,7 +143,7 @@ def test_a_single_process_gets_its_own_model_back():
 
 
 def fabric(strategy, **options):
-    (made := lightning.Fabric(accelerator="cpu", strategy=strategy, devices=2, **options)).launch()
+    (made := lightning.Fabric(accelerator=ACCELERATOR, strategy=strategy, devices=2, **options)).launch()
     return made
 
 

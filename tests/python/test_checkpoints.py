@@ -20,6 +20,8 @@ import shardline
 from shardline._base import values
 from support import ROOT, Counting, assert_same_weights, mlp, on_ranks, squared, train, wrap
 
+pytestmark = pytest.mark.cards
+
 
 @on_ranks(2)
 def test_a_resume_restores_schedulers_every_generator_and_the_types_in_extra(tmp_path):

@@ -27,6 +27,8 @@ from support import (
     wrap,
 )
 
+pytestmark = pytest.mark.cards
+
 Llama = transformers.LlamaForCausalLM
 in_place_and_cached = pytest.mark.parametrize("cache_bytes", [None, 12_000])
 
@@ -177,7 +179,7 @@ def from_scratch(folder):
 def test_training_from_scratch_starts_alike_on_any_number_of_ranks(tmp_path):
     for size in (1, 3):
         on_ranks(size)(from_scratch)(tmp_path)
-    torch.testing.assert_close(torch.load(tmp_path / "1"), torch.load(tmp_path / "3"), atol=0, rtol=0)
+    torch.testing.assert_close(*(torch.load(tmp_path / size, "cpu") for size in "13"), atol=0, rtol=0)
 
 
 @on_ranks(1)

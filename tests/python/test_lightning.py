@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader
 import shardline
 from shardline.lightning import ShardlineStrategy
 from support import (
+    ACCELERATOR,
     BUILD,
-    ON_GPU,
     ROOT,
     adamw,
     assert_same_weights,
@@ -34,7 +34,7 @@ from support import (
     run,
 )
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="Lightning wants a GPU for each rank")
+pytestmark = pytest.mark.cards
 
 
 class Model(lightning.LightningModule):
@@ -66,7 +66,7 @@ def trainer(strategy, epochs=2, callbacks=(), namespace=lightning, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return namespace.Trainer(
         strategy=strategy,
-        accelerator="cpu",
+        accelerator=ACCELERATOR,
         devices=2,
         max_epochs=epochs,
         callbacks=list(callbacks),

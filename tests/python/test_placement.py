@@ -11,6 +11,8 @@ from transformers import BatchEncoding
 import shardline
 from support import mlp, on_ranks, squared, train, wrap
 
+pytestmark = pytest.mark.cards
+
 
 class Holder(nn.Module):
     def __init__(self, held, use=lambda held, x: x):

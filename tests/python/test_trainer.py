@@ -18,7 +18,7 @@ import shardline
 from shardline.transformers import sharded
 from support import ON_GPU, ROOT, assert_same_weights, ending_in, on_ranks, run, torchrun
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="The Trainer wants a GPU for each rank")
+pytestmark = pytest.mark.cards
 
 ROWS = torch.randint(3, 64, (48, 8), generator=torch.Generator().manual_seed(1))
 DATA = [
@@ -26,7 +26,7 @@ DATA = [
     for index, row in enumerate(ROWS)
 ]
 ARGUMENTS = {
-    "use_cpu": True,
+    "use_cpu": not ON_GPU,
     "bf16": False,
     "max_steps": 4,
     "per_device_train_batch_size": 2,

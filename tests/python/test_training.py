@@ -26,6 +26,8 @@ from support import (
     wrap,
 )
 
+pytestmark = pytest.mark.cards
+
 both_stages = pytest.mark.parametrize("stage", [1, 2])
 
 
