@@ -24,7 +24,7 @@ define prepare
 		$(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))") $(2)
 endef
 COMPILE = @$(IN_VENV) cmake --build $(BUILD) --parallel $(JOBS)
-HAS_CUDA = test -d $(BUILD)/tests/cards
+HAS_CUDA = test -e $(BUILD)/has-cuda
 FIND_GOOGLE = @test -d .deps || echo | $(CXX) -x c++ -E -include gtest/gtest.h -include benchmark/benchmark.h - >/dev/null 2>&1 || cmake/fetch.sh
 
 .PHONY: all demo cards test test-build test-cpp test-python lint format bench gpu-race gpu-check deps clean
@@ -49,15 +49,15 @@ test: test-cpp test-python
 test-build:
 	$(FIND_GOOGLE)
 	$(call prepare,$(if $(LIBTORCH),,test),-DSHARDLINE_TESTS=ON -DSHARDLINE_PYTHON=$(WITH_PYTHON))
-	$(COMPILE)
+	$(COMPILE) --target all $$($(HAS_CUDA) && echo with-cards)
 
-# ONLY=word runs the tests that have it in their name.
+# ONLY=word runs the tests that have it in their name. FULL=1 adds the repeats and the long sweeps.
 test-cpp: test-build
-	$(BUILD)/tests/shardline_tests --gtest_brief=1 --gtest_filter='*$(ONLY)*'
+	@$(IN_VENV) cmake/run_tests.sh cpp
 
 test-python: test-build
 ifeq ($(WITH_PYTHON),ON)
-	@$(IN_VENV) python -m pytest -q -k '$(ONLY)' || test "$$?$(if $(ONLY),-chosen)" = 5-chosen
+	@$(IN_VENV) cmake/run_tests.sh python
 else
 	@echo "The Python tests were not run: LIBTORCH has no Python package."
 endif
@@ -91,8 +91,9 @@ gpu-race:
 	@cmake --build build-gpu --parallel $(JOBS) --target shardline_python
 	@PYTHONPATH=build-gpu/python $(PYTHON) bench/llama.py $(ARGS)
 
+# PART=name runs that part alone. docs/testing.md lists them.
 gpu-check:
-	@cmake/gpu_check.sh $(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))")
+	@cmake/gpu_check.sh $(PART) $(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))")
 
 deps:
 	cmake/fetch.sh

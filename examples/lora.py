@@ -28,6 +28,8 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--bf16", action="store_true", help="compute under autocast")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
+    parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
+    parser.add_argument("--offload", choices=["optimizer", "all"], help="what to keep in host memory")
     options = parser.parse_args()
     text = read_text(options.text)
 
@@ -54,7 +56,8 @@ def main() -> None:
     model = get_peft_model(base, LoraConfig(r=options.lora_rank, task_type="CAUSAL_LM"))
 
     # The one line that differs from a program for DDP.
-    trainer = sharded(Trainer, stage=2)(model, arguments, train_dataset=windows, processing_class=tokenizer)
+    kind = sharded(Trainer, stage=options.stage, offload=options.offload)
+    trainer = kind(model, arguments, train_dataset=windows, processing_class=tokenizer)
     trainer.train(resume_from_checkpoint=options.resume or None)
     trainer.save_model()
 

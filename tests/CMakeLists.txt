@@ -2,7 +2,13 @@ find_package(GTest REQUIRED)
 
 # One program: each one more would compile LibTorch's headers and link them again.
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp sim/*.cpp)
+set(on_cards ${CMAKE_CURRENT_SOURCE_DIR}/cuda_test.cpp ${CMAKE_CURRENT_SOURCE_DIR}/stand_in_cards_test.cpp)
+list(REMOVE_ITEM sources ${on_cards})
 add_executable(shardline_tests ${sources})
+if(SHARDLINE_WITH_CUDA)
+  target_sources(shardline_tests PRIVATE ${on_cards} cards/machine.cpp)
+  target_link_libraries(shardline_tests PRIVATE shardline::cuda_libraries)
+endif()
 target_link_libraries(shardline_tests PRIVATE shardline shardline_internals GTest::gtest_main ${CMAKE_DL_LIBS})
 target_compile_definitions(shardline_tests PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_compile_options(shardline_tests PRIVATE -O0)

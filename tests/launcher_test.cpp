@@ -180,4 +180,13 @@ TEST(DeviceChoice, NoticesGpusThatAreHiddenFromTheirNeighbours) {
             std::string::npos);
 }
 
+TEST(DeviceChoice, NoticesADevShmThatIsTooSmallForNccl) {
+  const auto advice = [](std::int64_t free) {
+    return nccl_advice({{.host = "pod0", .machine = "a", .shared_memory = 1 << 30},
+                        {.host = "pod1", .machine = "b", .shared_memory = free}});
+  };
+  EXPECT_EQ(advice(1 << 30), "");
+  EXPECT_TRUE(advice(64'000'000).starts_with("/dev/shm on pod1 has 64.0 MB free, and NCCL may need 102.0 MB"));
+}
+
 }  // namespace

@@ -2,7 +2,7 @@
 # replaces ATen's CUDA kernels, and the command that preloads them. None links shardline, and none is installed.
 
 # Every entry point gets a weak definition that fails by name. Those in our files take their place.
-find_library(driver_stub cuda HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} PATH_SUFFIXES stubs REQUIRED NO_CACHE)
+find_library(driver_stub cuda HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} PATH_SUFFIXES stubs NO_CACHE)
 set(unknown "namespace cards { int unknown_call(const char* call, int code); }\n")
 function(refuse code)
   foreach(name IN LISTS ARGN)
@@ -14,7 +14,7 @@ endfunction()
 set(libraries "${SHARDLINE_CUDART}" "${driver_stub}" "${SHARDLINE_NCCL}" "${SHARDLINE_CUBLAS}")
 set(codes 801 801 5 15)
 foreach(library code IN ZIP_LISTS libraries codes)
-  execute_process(COMMAND ${CMAKE_NM} -D --defined-only "${library}" OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${CMAKE_NM} -D --defined-only "${library}" OUTPUT_VARIABLE symbols ERROR_QUIET)
   string(REGEX MATCHALL " T (cu|__cuda|nccl)[A-Za-z0-9_]+" symbols "${symbols}")
   list(TRANSFORM symbols REPLACE " T " "")
   list(REMOVE_DUPLICATES symbols)

@@ -404,6 +404,26 @@ ncclResult_t ncclBcast(void* buffer, std::size_t count, ncclDataType_t type, int
   return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
+ncclResult_t ncclGather(const void* from, void* to, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                        cudaStream_t stream) {
+  return collective(__func__, comm, stream, count, type, [&](Call& call) {
+    call.set_root(root);
+    std::byte* own = call.buffer(from, 1, false);
+    std::byte* whole = call.rank() == root ? call.buffer(to, call.size(), true) : nullptr;
+    call.with_all([&](int peer) { return peer == root ? own : nullptr; },
+                  [&](int peer) { return whole != nullptr ? whole + peer * call.bytes : nullptr; });
+  });
+}
+
+ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  return collective(__func__, comm, stream, count, type, [&](Call& call) {
+    std::byte* sent = call.buffer(from, call.size(), false);
+    std::byte* received = call.buffer(to, call.size(), true);
+    call.with_all([&](int peer) { return sent + peer * call.bytes; }, [&](int peer) { return received + peer * call.bytes; });
+  });
+}
+
 ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return collective("ncclSend or ncclRecv", comm, stream, count, type, [&](Call& call) {

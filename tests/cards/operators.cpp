@@ -139,6 +139,8 @@ auto draw_from(at::Generator generator) {
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Unseen unseen;
   const c10::FunctionSchema& schema = op.schema();
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "stand-in cards lack ",
+                              schema.name(), ", which has no kernel for the CPU");
   const std::vector<IValue> arguments = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = common_device(schema, arguments);
   Aliases aliases(schema.name(), device);

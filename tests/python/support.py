@@ -28,7 +28,7 @@ os.environ.update({"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"})
 os.environ.update({"SHARDLINE_SHARE_DEVICES": "1"} if ON_GPU else {"SHARDLINE_DEVICES": "cpu"})
 
 
-def on_ranks(size):
+def on_ranks(size, **joining):
     """The test's body runs in forked ranks, which spares each the seconds of importing torch."""
 
     def decorate(test):
@@ -37,7 +37,7 @@ def on_ranks(size):
             with socket.create_server(("127.0.0.1", 0)) as store:
                 sys.stdout.flush()
                 body = functools.partial(test, *args, **kwargs)
-                children = [os.fork() or _be_rank(rank, size, store, body) for rank in range(size)]
+                children = [os.fork() or _be_rank(rank, size, store, body, joining) for rank in range(size)]
             statuses = [os.waitpid(child, 0)[1] for child in children]
             assert statuses == [0] * size, "a rank failed; its traceback is in the captured output"
 
@@ -46,7 +46,7 @@ def on_ranks(size):
     return decorate
 
 
-def _be_rank(rank, size, store, body):
+def _be_rank(rank, size, store, body, joining):
     status = 1
     try:
         signal.alarm(600)
@@ -57,7 +57,7 @@ def _be_rank(rank, size, store, body):
         if rank == 0:
             os.environ["SHARDLINE_STORE_SOCKET"] = str(store.detach())
         store.close()
-        world = shardline.init()
+        world = shardline.init(**joining)
         torch.manual_seed(0)
         body()
         world.barrier()
