@@ -154,7 +154,9 @@ World join(const JoinOptions& options) {
   const std::scoped_lock lock(process.mutex);
   if (const Job* job = process.own_job()) {
     const std::string asked = normal_device_list(options.world.devices);
-    if (!asked.empty() && asked != process.devices && asked != job->device.str()) {
+    // Frameworks say "cuda" for whichever GPU is the rank's.
+    const bool fits = asked == job->device.str() || (asked == "cuda" && job->device.is_cuda());
+    if (!asked.empty() && asked != process.devices && !fits) {
       throw PlacementError(placement_text(
           job->team.rank(), job->device,
           text("devices=\"{}\" came after this process had joined its world.\nPass it to the first call.",

@@ -3,6 +3,8 @@
 
 # Every entry point gets a weak definition that fails by name. Those in our files take their place.
 find_library(driver_stub cuda HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} PATH_SUFFIXES stubs NO_CACHE)
+cmake_path(GET SHARDLINE_CUDART PARENT_PATH beside_runtime)
+file(GLOB cupti "${beside_runtime}/libcupti.so.*" "${beside_runtime}/../../cuda_cupti/lib/libcupti.so.*")
 set(unknown "namespace cards { int unknown_call(const char* call, int code); }\n")
 function(refuse code)
   foreach(name IN LISTS ARGN)
@@ -11,8 +13,8 @@ function(refuse code)
   set(unknown "${unknown}" PARENT_SCOPE)
 endfunction()
 # Each library, and its code for what it does not support.
-set(libraries "${SHARDLINE_CUDART}" "${driver_stub}" "${SHARDLINE_NCCL}" "${SHARDLINE_CUBLAS}")
-set(codes 801 801 5 15)
+set(libraries "${SHARDLINE_CUDART}" "${driver_stub}" "${SHARDLINE_NCCL}" "${SHARDLINE_CUBLAS}" "${cupti}")
+set(codes 801 801 5 15 27)
 foreach(library code IN ZIP_LISTS libraries codes)
   execute_process(COMMAND ${CMAKE_NM} -D --defined-only "${library}" OUTPUT_VARIABLE symbols ERROR_QUIET)
   string(REGEX MATCHALL " T (cu|__cuda|nccl)[A-Za-z0-9_]+" symbols "${symbols}")

@@ -272,6 +272,9 @@ CUresult cuLogsRegisterCallback(CUlogsCallback /*callback*/, void* /*data*/, CUl
 }
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle /*handle*/) { return CUDA_SUCCESS; }
 
+// All else of CUPTI is unknown, so torch's profiler records the host alone.
+int cuptiGetResultString(int code, const char** reason) { return *reason = reason_for(code), 0; }
+
 // NVML sees every card and does not start CUDA, so torch asks it before a fork. A handle is a card plus one.
 int nvmlInit() { return 0; }
 int nvmlInit_v2() { return 0; }

@@ -58,6 +58,9 @@ void put_first(const char* variable, const std::string& entry) {
     std::filesystem::create_symlink(driver, folder / name);
   put_first("LD_PRELOAD", folder / "libcuda.so.1");
   put_first("LD_LIBRARY_PATH", folder);
+  // No compiled kernel can run. Transformers would download some, and Triton can interpret its own.
+  ::setenv("USE_HUB_KERNELS", "NO", 0);
+  ::setenv("TRITON_INTERPRET", "1", 0);
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);

@@ -66,6 +66,7 @@ def loop(accelerator, first=0, last=8, load=None, save=None):
     return net
 
 
+@pytest.mark.both
 @on_ranks(2)
 def test_accelerates_loop_matches_its_ddp():
     for precision, tolerance in (("no", 2e-6), ("bf16", 1e-3)):
@@ -206,6 +207,7 @@ def test_the_profiler_the_guard_and_named_faults_work_through_it(framework):
         barrier()
 
 
+@pytest.mark.cpu
 @on_ranks(2)
 def test_what_would_train_wrongly_is_refused():
     with pytest.raises(ValueError, match="started 2 ranks, but Accelerate sees 1"):
@@ -217,6 +219,7 @@ def test_what_would_train_wrongly_is_refused():
         ShardlineStrategy(stag=1)
 
 
+@pytest.mark.cpu
 def test_it_trains_under_accelerate_launch(tmp_path):
     (tmp_path / "train.py").write_text("""
 import torch

@@ -94,6 +94,7 @@ def pinned_run():
     return model, optimizers, lambda forward, step: forward(torch.arange(16).add(step).cos()).square().sum()
 
 
+@pytest.mark.both
 @on_ranks(3)
 def test_the_pinned_checkpoint_of_several_optimizers_still_resumes():
     model, optimizers, loss = pinned_run()
@@ -209,7 +210,7 @@ def test_the_state_of_any_optimizers_resumes_on_other_ranks(tmp_path):
         if steps.start:
             engine.load(tmp_path)
             saved = torch.load(tmp_path / f"state{steps.start}.pt", weights_only=False)
-            torch.testing.assert_close(states(engine.optimizers), saved, atol=0, rtol=0)
+            torch.testing.assert_close(states(engine.optimizers), saved, atol=0, rtol=0, check_device=False)
         for step in steps:
             engine.backward(squared(engine, 0, step) * model.gain)
             engine.step()

@@ -30,7 +30,7 @@ from support import (
 pytestmark = pytest.mark.cards
 
 Llama = transformers.LlamaForCausalLM
-in_place_and_cached = pytest.mark.parametrize("cache_bytes", [None, 12_000])
+in_place_and_cached = pytest.mark.parametrize("cache_bytes", [pytest.param(None, marks=pytest.mark.cpu), 12_000])
 
 
 def llama():
@@ -77,6 +77,7 @@ def test_selective_checkpointing_does_not_see_the_fetches():
     assert_matches_one_process(llama(), language_loss, prepare=selective, stage=3, cache_bytes=12_000)
 
 
+@pytest.mark.cpu
 @in_place_and_cached
 @on_ranks(2)
 def test_compiled_code_and_higher_order_operators_read_the_weights(cache_bytes):
@@ -91,6 +92,7 @@ def test_compiled_code_and_higher_order_operators_read_the_weights(cache_bytes):
     assert_matches_one_process(Branching(16, 16), stage=3, cache_bytes=cache_bytes)
 
 
+@pytest.mark.both
 @in_place_and_cached
 @on_ranks(2)
 def test_writes_that_pass_no_operator_or_come_from_a_collective_count_once(cache_bytes):

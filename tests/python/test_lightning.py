@@ -88,6 +88,7 @@ def assert_matches_ddp(job, tolerance=2e-5):
     assert_same_weights(job("shardline"), job("ddp_find_unused_parameters_true"), tolerance)
 
 
+@pytest.mark.both
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_fit_validate_and_test_match_lightnings_ddp(stage):
@@ -210,7 +211,7 @@ def test_a_backbone_thaws_and_resumes(tmp_path):
     # DDP never averages the gradients of what was frozen at the start, so it is right only on equal data.
     assert_matches_ddp(lambda strategy: job(strategy, use_distributed_sampler=False))
     copies = (model := job("shardline")).all_gather(model.backbone.weight)
-    assert copies[0].equal(copies[1]) and not copies[0].equal(Headed().backbone.weight)
+    assert copies[0].equal(copies[1]) and not copies[0].cpu().equal(Headed().backbone.weight)
 
 
 @on_ranks(2)
@@ -304,7 +305,7 @@ def test_load_weights_and_the_command_take_a_ckpts_path(tmp_path):
     assert "is whole" in run(command, "verify", saver.last_model_path).stdout
     assert "exp_avg" in run(command, "inspect", saver.best_model_path).stdout
     run(command, "export", saver.best_model_path, tmp_path / "model.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()), check_device=False)
     shutil.copy(tmp_path / "weights.ckpt", saver.best_model_path)
     with pytest.raises(shardline.CheckpointError, match=r"from torch\.save"):
         shardline.load_weights(read, saver.best_model_path)
@@ -390,6 +391,7 @@ def test_the_profiler_the_guard_and_named_faults_work_through_it(tmp_path):
         )
 
 
+@pytest.mark.cpu
 def test_founding_case_prepare_data_runs_once_and_setup_knows_its_rank(tmp_path):
     script = tmp_path / "fit.py"
     script.write_text(

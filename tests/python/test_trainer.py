@@ -236,11 +236,12 @@ def test_mistakes_in_the_one_line_are_named():
 
 def test_the_lora_example_trains_an_adapter_for_a_pretrained_model(tmp_path):
     example = [ROOT / "examples/lora.py", ROOT / "LICENSE", "--steps=2", "--batch=1", "--context=16"]
-    run(*torchrun(2), *example, "--output", tmp_path)
+    run(*torchrun(2), *example, "--stage=3", "--offload=all", "--output", tmp_path)
     adapter = peft.load_peft_weights(tmp_path)
     assert len(adapter) == 12 and all(weight.any() for weight in adapter.values())
 
 
+@pytest.mark.both
 @on_ranks(2)
 def test_stage_3_from_the_meta_device_matches_ddp(tmp_path):
     shardline.init().run_once(lambda: llama().save_pretrained(tmp_path / "base"))

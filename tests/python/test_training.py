@@ -166,6 +166,7 @@ def test_torch_compile_matches_one_process(overlap):
         assert 1 <= len(graphs) <= 2
 
 
+@pytest.mark.cpu
 @on_ranks(2)
 def test_inductor_matches_one_process():
     torch._inductor.config.compile_threads = 1
@@ -173,6 +174,7 @@ def test_inductor_matches_one_process():
     assert torch._inductor.metrics.generated_kernel_count + counters["inductor"]["fxgraph_cache_hit"] > 0
 
 
+@pytest.mark.cpu
 @pytest.mark.skipif(not shardline._core.SEES_POINTERS, reason="this torch has no storage callback")
 @on_ranks(1)
 def test_inductors_kernels_set_off_the_storage_callback_that_full_overlap_rests_on():
