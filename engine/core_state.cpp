@@ -8,88 +8,68 @@ namespace shardline {
 
 void Core::at_rest(const char* call, const std::function<void(TrainingState&)>& work,
                    const std::string& advice) {
-  const auto entered = enter(call);
+  const Settled settled = settle(call, Purpose::read, {}, advice);
   const PlainModes plain;
-  come_to_rest({call, options_.timeout, advice});
-  edit_check_.verify_now(EditCheck::Among::all);
-  edit_check_.watch();
-  // With nothing between them, these two only bring the user's edits into the shards.
-  parameters_->begin_update();
-  parameters_->end_update();
   TrainingState state = training_state();
   work(state);
 }
 
 void Core::to_load(const char* call, const std::function<void(TrainingState&)>& work) {
-  const auto entered = enter(call);
+  const Settled settled = settle(call, Purpose::load);
   const PlainModes plain;
-  come_to_rest({call, options_.timeout});
-  edit_check_.verify_now(EditCheck::Among::frozen);  // a checkpoint may lack them
   TrainingState state = training_state();
   work(state);
-}
-
-void Core::come_to_rest(const Call& call) {
-  parameters_->wait_for_all();
-  team_.together(call, [&] { check_placement(); });
-  take_in_new_parameters();
-  take_state_edits(call);
-  for (ShardedOptimizer& optimizer : optimizers_) {
-    optimizer.rule().synchronize();
-    optimizer.attributes().show();
-  }
 }
 
 TrainingState Core::training_state() {
   // Partitioned weights that are written stay whole until they are stored, so that happens often.
   const auto wrote_frozen = [this, waiting = std::int64_t{0}](std::int64_t bytes) mutable {
     waiting += bytes;
-    if (waiting < table_.plan().bucket_bytes()) return;
+    if (waiting < partition_.table.plan().bucket_bytes()) return;
     waiting = 0;
-    parameters_->begin_update();
+    weights_.store().begin_update();
   };
   return {*model_,
-          optimizers_,
-          guard_.registry(),
-          table_,
-          masters_,
+          optimizers_.each(),
+          guard_.placement.registry(),
+          partition_.table,
+          optimizers_.masters(),
+          weights_.trained(),
           control_,
-          comm_,
+          partition_.comm,
           *job_,
           options_,
-          {.steps = earlier_steps_ + steps_, .weight_unit = control_.weight_unit()},
+          {.steps = earlier_steps_ + optimizers_.steps(), .weight_unit = control_.weight_unit()},
           background_save_,
           wrote_frozen};
 }
 
 void Core::require_whole_step() {
-  team_.together(comm_.call(), [&] {
-    if (!half_stepped_) return;
+  partition_.team.together(partition_.comm.call(), [&] {
+    if (!optimizers_.half_stepped) return;
     throw CheckpointError(text(
         "CheckpointError on rank {}: an exception or an interrupt ended step() in the middle of its update, "
         "so nothing was saved.\nResume from the last checkpoint. To save when a signal arrives, call "
         "engine.save_if_preempted(folder) after each step.",
-        team_.rank()));
+        partition_.team.rank()));
   });
 }
 
 void Core::begin_load() {
-  grad_attributes_.take_edits();
-  grad_attributes_.clear();
-  rebind_parameters();
-  parameters_->begin_update();
+  backward_.attributes.take_edits();
+  backward_.attributes.clear();
+  weights_.rebind();
+  weights_.store().begin_update();
 }
 
 void Core::end_load(const TrainingState& state) {
-  parameters_->begin_update();
-  for (int b = 0; b < table_.plan().bucket_count(); ++b) parameters_->publish(b);
-  parameters_->end_update();
-  parameters_->wait_for_all();
-  table_.mark_changed(std::vector<bool>(table_.count(), true));
-  edit_check_.watch();
-  for (ShardedOptimizer& optimizer : optimizers_) optimizer.attributes().show(true);
-  half_stepped_ = false;
-  earlier_steps_ = state.progress.steps - steps_;
+  weights_.update(false, [&] {
+    for (int b = 0; b < partition_.table.plan().bucket_count(); ++b) weights_.store().publish(b);
+    partition_.table.mark_changed(std::vector<bool>(partition_.table.count(), true));
+  });
+  for (ShardedOptimizer& optimizer : optimizers_.each()) optimizer.attributes().show(true);
+  optimizers_.half_stepped = false;
+  earlier_steps_ = state.progress.steps - optimizers_.steps();
   control_.set_weight_unit(state.progress.weight_unit);
 }
 
@@ -97,14 +77,15 @@ std::vector<ParameterState> Core::whole_state(int optimizer, const char* call) {
   std::vector<ParameterState> states;
   const auto gather = [&](TrainingState& /*state*/) {
     sources_.at(optimizer)->require_portable_state();
-    const UpdateRule& rule = optimizers_[optimizer].rule();
-    for (int p = 0; p < table_.count(); ++p) {
+    const UpdateRule& rule = optimizers_.each()[optimizer].rule();
+    for (int p = 0; p < partition_.table.count(); ++p) {
       const StateLayout layout = rule.layout(p);
       if (layout.empty()) continue;
       ParameterState& state =
-          states.emplace_back(ParameterState{table_[p].tensor, layout.steps, layout.values});
+          states.emplace_back(ParameterState{partition_.table[p].tensor, layout.steps, layout.values});
       for (const auto& [name, slot] : layout.slots) {
-        state.slots[name] = gatherer_->gather(rule.slot(p, name), slot.dtype, table_[p].name).cpu();
+        state.slots[name] =
+            partition_.gatherer->gather(rule.slot(p, name), slot.dtype, partition_.table[p].name).cpu();
       }
     }
   };
@@ -123,11 +104,11 @@ std::vector<NamedTensor> Core::master_weights() {
       for (const auto& [name, tensor, persistent] : *list) {
         if (!persistent) continue;
         at::Tensor& values = tied[tensor.unsafeGetTensorImpl()];
-        const std::optional<int> p = table_.index_of(tensor);
+        const std::optional<int> p = partition_.table.index_of(tensor);
         const bool narrow =
             list == &state.registry.parameters && tensor.is_floating_point() && tensor.element_size() == 2;
         if (!values.defined() && p && narrow)
-          values = gatherer_->gather(masters_.values(*p), c10::kFloat, name).cpu();
+          values = partition_.gatherer->gather(optimizers_.masters().values(*p), c10::kFloat, name).cpu();
         if (!values.defined())
           values = tensor.detach().to(c10::kCPU, narrow ? c10::kFloat : tensor.scalar_type(), false, true);
         weights.push_back({name, values});
@@ -140,14 +121,13 @@ std::vector<NamedTensor> Core::master_weights() {
 }
 
 Memory Core::memory() const {
-  Memory memory{.scratch =
-                    comm_.scratch_bytes() + control_.on_device().held_bytes() + gatherer_->held_bytes()};
-  parameters_->count(memory);
-  unmanaged_.count(memory);
-  gradients_.count(memory);
-  state_.count(memory);
-  offloader_.count(memory);
-  for (const ShardedOptimizer& optimizer : optimizers_) optimizer.rule().count(memory);
+  Memory memory{.scratch = partition_.comm.scratch_bytes() + control_.on_device().held_bytes() +
+                           partition_.gatherer->held_bytes()};
+  weights_.store().count(memory);
+  backward_.unmanaged.count(memory);
+  backward_.gradients.count(memory);
+  optimizers_.count(memory);
+  partition_.offloader.count(memory);
   memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
   return memory;
 }

@@ -3,8 +3,7 @@
 
 #include "engine/checkpoint/initial_weights.h"
 #include "engine/core.h"
-#include "engine/model/aliases.h"
-#include "engine/plan/stage.h"
+#include "engine/torch_check.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -19,25 +18,26 @@ std::vector<Item> without_those_of_other_engines(std::vector<Item> items) {
 /// An optimizer's parameter is synchronised even if it is ignored, which loses the other ranks' values.
 void warn_if_ignored_ones_differ(const std::vector<Item>& items, const Options& options,
                                  const Communicator& comm) {
-  std::vector<const Item*> ignored;
-  std::vector<at::Tensor> tensors;
+  Fingerprints ignored;
   for (const Item& item : items) {
     if (is_ignored(item.name, options.ignore) && !item.tensor.is_meta())
-      tensors.push_back(ignored.emplace_back(&item)->tensor.detach().contiguous());
+      ignored.add_bytes(item.name, item.tensor.detach().contiguous());
   }
-  if (const auto difference = first_difference(comm.team(), comm.call(), tensors)) {
+  if (const auto difference = ignored.compare(comm.team(), comm.call())) {
     TORCH_WARN(text(
         "{} differs between rank 0 and rank {}, and gets rank 0's values, since it is in the optimizer. To "
         "keep a layer local, ignore it and give it an optimizer of its own, outside of the engine.",
-        ignored[difference->first]->name, difference->second));
+        difference->name, difference->rank));
   }
 }
 
 }  // namespace
 
 Inventory Core::take_inventory(const std::string& call) {
-  return Inventory::take(*model_, sources_, options_, *job_, call,
-                         [&] { PlacementGuard::check_loose(*model_, options_, *job_); });
+  return Inventory::take(*model_, sources_, options_, *job_, call, [&] {
+    check_untested_torch();
+    PlacementGuard::check_loose(*model_, options_, *job_);
+  });
 }
 
 Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, const std::shared_ptr<Job>& job,
@@ -48,34 +48,14 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       options_(std::move(options)),
       loss_scaled_(options_.precision == Precision::fp16),
       inventory_(take_inventory("ShardedEngine()")),
-      id_(job->engines_made++),
-      team_(job->team),
-      topology_(Topology::of(*job, options_)),
-      table_(topology_.shards, options_.bucket_bytes, inventory_->sharded),
-      device_(*job),
-      comm_(*job, team_, device_, options_, table_.plan().largest_bucket_bytes(), topology_.shards),
-      offloader_(*job, options_, device_, comm_),
-      gatherer_(std::make_shared<ShardGatherer>(table_, *device_.kernels, comm_)),
-      parameters_(ParameterStore::make({*job, options_, topology_, table_, device_, comm_})),
-      gradient_store_((sharding_of(options_.stage).gradients ? pooled_gradients : whole_gradients)(
-          table_, *device_.kernels, comm_, offloader_)),
-      state_(table_, *device_.kernels, offloader_),
-      masters_(table_, *parameters_, state_, *device_.kernels),
-      control_(*device_.kernels, comm_, loss_scaled_),
-      reducer_(table_, *gradient_store_, *device_.kernels, *job->backend),
-      gradients_(table_, *gradient_store_, reducer_, *device_.kernels, comm_, control_.loss_scale()),
-      grad_attributes_(id_, table_, gradients_, gatherer_,
-                       [this](const View& values) { average(values, *device_.kernels, comm_); }),
-      unmanaged_(inventory_->unmanaged, *device_.kernels, comm_, gatherer_),
-      unsharded_(*device_.kernels, comm_),
-      edit_check_(table_, comm_),
-      guard_(*model_, *inventory_, table_, options_, *job,
-             [this](const at::Tensor& tensor) {
-               return any_optimized([&](const at::Tensor& held) { return held.is_same(tensor); });
-             }),
-      leaf_check_(*model_, guard_),
-      placer_(guard_, options_),
-      audit_(guard_, options_.precision) {
+      partition_(*job, options_, inventory_->sharded),
+      weights_(partition_, *model_),
+      control_(partition_.kernels, partition_.comm, loss_scaled_),
+      backward_(partition_, inventory_->unmanaged, control_.loss_scale()),
+      optimizers_(partition_, sources_, weights_, backward_, control_),
+      guard_(partition_, *model_, *inventory_, [this](const at::Tensor& tensor) {
+        return any_optimized([&](const at::Tensor& held) { return held.is_same(tensor); });
+      }) {
   InitialValues initial;
   try {
     initial = check_before_wrapping();
@@ -86,7 +66,7 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
   try {
     wrap(initial);
   } catch (...) {
-    team_.watchdog().fail("failed while wrapping the model: " + Failure::current().message);
+    partition_.team.watchdog().fail("failed while wrapping the model: " + Failure::current().message);
     drain();
     throw;
   }
@@ -99,9 +79,9 @@ InitialValues Core::check_before_wrapping() {
   const std::int64_t seed =
       options_.init ? at::randint(INT64_MAX, {}, at::TensorOptions(c10::kLong)).item<std::int64_t>() : 0;
   InitialValues initial;
-  team_.together(comm_.call(), [&] {
-    require_offload_room();
-    if (team_.rank() == 0)
+  partition_.team.together(partition_.comm.call(), [&] {
+    optimizers_.require_offload_room(inventory_.value().unmanaged);
+    if (partition_.team.rank() == 0)
       initial = {initial_weights(*model_, options_), inventory_.value(), *model_, options_, *job_,
                  static_cast<std::uint64_t>(seed)};
   });
@@ -110,80 +90,41 @@ InitialValues Core::check_before_wrapping() {
   return initial;
 }
 
-void Core::require_offload_room() const {
-  const Sharding& offloads = offloader_.offloads();
-  if (!offloads.optimizer) return;
-  std::int64_t weights = 0;
-  std::int64_t shards = 0;
-  for (const Item& item : inventory_.value().unmanaged)
-    weights += item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
-  for (int b = 0; b < table_.plan().bucket_count(); ++b) {
-    const Bucket& bucket = table_.plan().bucket(b);
-    weights += bucket.bytes();
-    if (!table_.trainable(b)) continue;
-    OptimizerSource& source = *sources_[table_[bucket.slices.front().parameter].optimizer];
-    // Any other class works on copies of its weights and gradients, and usually keeps at least one slot.
-    const std::int64_t slots =
-        source.rule() == Rule::fused ? std::ssize(fused_slots(source.groups().front().hyper)) : 3;
-    shards += table_.plan().shard_size(b) *
-              (kernels::size_of(kernels::wide_of(bucket.dtype)) * (slots + (offloads.gradients ? 1 : 0)) +
-               kernels::residual_size_of(bucket.dtype));
-  }
-  const Member& own = job_->members[team_.rank()];
-  const std::int64_t ranks = std::ranges::count(job_->members, own.machine, &Member::machine);
-  const std::int64_t needed = ranks * shards + (offloads.parameters ? weights : 0);
-  if (const std::int64_t room = job_->backend->offload_room(); needed > room) {
-    throw Error(
-        text("offload=\"{}\" needs {} of host memory on {}, for its {} ranks, and {} is available.\nAsk for "
-             "more memory or more hosts, or offload less. `shardline plan` shows what each choice takes.",
-             name_of(options_.offload), bytes_text(static_cast<double>(needed)), own.host, ranks,
-             bytes_text(static_cast<double>(room))));
-  }
-}
-
 void Core::wrap(InitialValues& initial) {
-  const Communicator::Entered entered(comm_, "ShardedEngine()");
+  const Communicator::Entered entered(partition_.comm, "ShardedEngine()");
   const PlainModes plain;
   job_->before_collective = &RunningBackward::finish_abandoned;
-  grad_attributes_.warn_of_views();
-  for (const Parameter& parameter : table_) {
+  backward_.attributes.warn_of_views();
+  for (const Parameter& parameter : partition_.table) {
     if (const auto earlier = owner_of(parameter.tensor)) earlier->tracker->hand_over();
     parameter.tensor.mutable_grad().reset();
   }
-  for (int o = 0; o < std::ssize(sources_); ++o) {
-    optimizers_.emplace_back(
-        UpdateRule::Parts{*sources_[o], o, table_, *gradient_store_, masters_, state_, control_,
-                          *device_.kernels, comm_, device_.timeline, offloader_},
-        gatherer_);
-  }
   const Inventory inventory = *std::exchange(inventory_, std::nullopt);
-  warn_if_ignored_ones_differ(inventory.sharded, options_, comm_);
-  std::vector<Item> unmanaged = without_those_of_other_engines(inventory.unmanaged);
-  edit_check_.add_frozen(parameters_->take_frozen(unmanaged, initial));
-  unsharded_.place(unmanaged, inventory.buffers, initial);
-  tracker_ = std::make_shared<BackwardTracker>(
-      id_, loss_scaled_,
-      BackwardTracker::Parts{*job_, table_, *parameters_, reducer_, gradients_, grad_attributes_, unmanaged_,
-                             comm_, device_.timeline,
-                             [this](const auto& leaves) { leaf_check_.note_leaves(leaves); },
+  warn_if_ignored_ones_differ(inventory.sharded, options_, partition_.comm);
+  weights_.place(without_those_of_other_engines(inventory.unmanaged), inventory.buffers, initial);
+  backward_.tracker = std::make_shared<BackwardTracker>(
+      partition_.id, loss_scaled_,
+      BackwardTracker::Parts{*job_, partition_.table, weights_.store(), backward_.reducer,
+                             backward_.gradients, backward_.attributes, backward_.unmanaged, partition_.comm,
+                             partition_.device.timeline,
+                             [this](const auto& leaves) { guard_.leaves.note_leaves(leaves); },
                              [this] { take_in_new_parameters(); }});
   grow(initial);
   job_->backend->trim_memory();
   std::vector<bool> trainable;
-  for (const Parameter& parameter : table_) trainable.push_back(parameter.tensor.requires_grad());
-  for (ShardedOptimizer& optimizer : optimizers_)
+  for (const Parameter& parameter : partition_.table) trainable.push_back(parameter.tensor.requires_grad());
+  for (ShardedOptimizer& optimizer : optimizers_.each())
     optimizer.rule().prepare(optimizer.settings(), optimizer.own(trainable));
 }
 
 void Core::grow(InitialValues& initial) {
-  offloader_.reserve(table_.plan());
-  parameters_->grow(initial, [&](int bucket, const View& master) { masters_.set(bucket, master); });
-  gradients_.grow();
-  tracker_->grow();
-  edit_check_.watch();
-  for (ShardedOptimizer& optimizer : optimizers_) optimizer.rule().grow();
+  partition_.offloader.reserve(partition_.table.plan());
+  weights_.grow(initial, [&](int bucket, const View& master) { optimizers_.masters().set(bucket, master); });
+  backward_.gradients.grow();
+  backward_.tracker->grow();
+  for (ShardedOptimizer& optimizer : optimizers_.each()) optimizer.rule().grow();
   membership_ = membership();
-  take_state_edits(comm_.call());
+  optimizers_.take_state_edits(partition_.comm.call());
 }
 
 std::uint64_t Core::membership() const {
@@ -203,89 +144,48 @@ bool Core::any_optimized(const std::function<bool(const at::Tensor&)>& is_wanted
 void Core::take_in_new_parameters() {
   const std::uint64_t now = membership();
   if (now == membership_) return;
-  if (!any_optimized([&](const at::Tensor& tensor) { return !table_.index_of(tensor); })) {
+  if (!any_optimized([&](const at::Tensor& tensor) { return !partition_.table.index_of(tensor); })) {
     membership_ = now;
     return;
   }
   std::vector<Item> items = take_inventory("add_param_group()").sharded;
-  std::erase_if(items, [&](const Item& item) { return table_.index_of(item.tensor).has_value(); });
+  std::erase_if(items, [&](const Item& item) { return partition_.table.index_of(item.tensor).has_value(); });
   std::vector<at::Tensor> gradients;
-  std::vector<at::Tensor> weights;
-  team_.together(comm_.call(), [&] {
+  Fingerprints weights;
+  partition_.team.together(partition_.comm.call(), [&] {
     for (Item& item : items) {
       if (owner_of(item.tensor)) {
         throw std::invalid_argument(
             text("{} joined the optimizer, but another engine trains it. Wrap the model again.", item.name));
       }
       item.dtype = item.tensor.scalar_type();  // the model has computed with it already
-      weights.push_back(item.tensor.detach().contiguous());
+      weights.add_bytes(item.name, item.tensor.detach().contiguous());
       const at::Tensor& gradient = item.tensor.grad();
-      gradients.push_back(gradient.defined() ? StandIn::whole(gradient, *gatherer_).to(job_->device)
+      gradients.push_back(gradient.defined() ? StandIn::whole(gradient, *partition_.gatherer).to(job_->device)
                                              : gradient);
     }
   });
-  if (const auto difference = first_difference(team_, comm_.call(), std::exchange(weights, {}))) {
+  if (const auto difference = weights.compare(partition_.team, partition_.comm.call())) {
     TORCH_WARN(text(
         "{} joined the optimizer with other values on rank {} than on rank 0, whose values all ranks now "
         "have. Make new layers from the same seed on all ranks.",
-        items[difference->first].name, difference->second));
+        difference->name, difference->rank));
   }
   try {
-    const int first = table_.count();
-    parameters_->wait_for_all();
-    table_.add(items);
-    comm_.reserve(table_.plan().largest_bucket_bytes());
+    const int first = partition_.table.count();
+    weights_.store().wait_for_all();
+    partition_.table.add(items);
+    partition_.comm.reserve(partition_.table.plan().largest_bucket_bytes());
     for (const Item& item : items) item.tensor.mutable_grad().reset();
     InitialValues own;
     grow(own);
     for (int i = 0; i < std::ssize(items); ++i) {
-      if (gradients[i].defined()) gradients_.add(first + i, gradients[i]);
+      if (gradients[i].defined()) backward_.gradients.add(first + i, gradients[i]);
     }
   } catch (...) {
-    team_.watchdog().fail("failed while taking in new parameters: " + Failure::current().message);
+    partition_.team.watchdog().fail("failed while taking in new parameters: " + Failure::current().message);
     throw;
   }
-}
-
-void Core::rebind_parameters() {
-  std::vector<int> unbound;
-  std::vector<NamedTensor> moving;
-  for (int p = 0; p < table_.count(); ++p) {
-    if (parameters_->is_bound(p)) continue;
-    unbound.push_back(p);
-    moving.push_back({table_[p].name, table_[p].tensor});
-  }
-  if (unbound.empty()) return;
-  auto [staying, buffers] = model_->registry(true);
-  staying.insert(staying.end(), buffers.begin(), buffers.end());
-  std::erase_if(staying, [&](const NamedTensor& each) { return is_ignored(each.name, options_.ignore); });
-  for (const Parameter& parameter : table_) staying.push_back({parameter.name, parameter.tensor});
-  if (const auto tied = find_aliases(moving, staying)) {
-    throw std::invalid_argument(
-        text("On rank {}, {} and {} are now different tensors on the same memory, and a step would untie "
-             "them. Tie weights before wrapping, by using one parameter in both places, or assign a clone().",
-             team_.rank(), tied->first, tied->second));
-  }
-  for (const int p : unbound) parameters_->rebind(p);
-}
-
-void Core::take_state_edits(const Call& call) {
-  const int other = team_
-                        .reduce_together(call,
-                                         [&] {
-                                           Digest digest;
-                                           for (ShardedOptimizer& optimizer : optimizers_)
-                                             digest.add(optimizer.read().state);
-                                           return Report{.digest = digest.value()};
-                                         })
-                        .dissenter;
-  if (other >= 0) {
-    throw RankError(
-        text("RankError on rank {}: the optimizer's state on rank {} was edited or loaded otherwise than on "
-             "rank 0.\nEach rank holds a part of the same state, so edit it alike on all.",
-             team_.rank(), other));
-  }
-  for (ShardedOptimizer& optimizer : optimizers_) optimizer.attributes().take_edits();
 }
 
 }  // namespace shardline

@@ -1,6 +1,5 @@
 #include "engine/cli/flags.h"
 #include "engine/core.h"
-#include "engine/dispatch/write_watch.h"
 #include "engine/plan/stage.h"
 #include "python/bindings.h"
 #include "python/sources.h"
@@ -99,7 +98,7 @@ Core* make_core(const py::object& model, const std::vector<py::object>& optimize
 }  // namespace
 
 void bind_engine(py::module_& m) {
-  m.attr("SEES_POINTERS") = kSeesPointers<>;
+  m.attr("SEES_POINTERS") = internals::sees_pointers();
   bind_options(m);
   bind_optimizer_types(m);
   py::class_<ForwardScope>(m, "ForwardScope").def("close", [](ForwardScope& forward) {

@@ -2,7 +2,6 @@
 
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "engine/backend/cpu_gemm.h"
 #include "engine/backward/tracker.h"
@@ -23,10 +22,7 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& b
 
 /// Whether this backward accumulates into `.grad` and is not itself differentiated. In
 /// autograd::grad() and with create_graph the caller wants the gradient as a tensor.
-bool is_ordinary_backward() {
-  const auto* wanted = autograd::get_current_graph_task_exec_info();
-  return !at::GradMode::is_enabled() && wanted != nullptr && wanted->empty();
-}
+bool is_ordinary_backward() { return !at::GradMode::is_enabled() && internals::graph_accumulates(); }
 
 struct LinearIntoBucket : autograd::Function<LinearIntoBucket> {
   static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& input,

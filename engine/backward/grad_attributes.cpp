@@ -86,7 +86,7 @@ void GradAttributes::take_edits() {
     if (shown) {
       dropped[p] = cleared = true;
       attribute.not_cleared = false;
-      if (attribute.state == State::live) edits.add(p);
+      if (attribute.state == State::live) edits.add(table_[p].name + ".grad");
     }
     // A stand-in of another gradient is read now, before that one can be dropped.
     if (gradient.defined()) assigned.emplace_back(p, StandIn::whole(gradient, *gatherer_));
@@ -96,8 +96,9 @@ void GradAttributes::take_edits() {
   drop(dropped);
   for (int p = 0; p < table_.count(); ++p) {
     Attribute& attribute = attributes_[p];
-    if (attribute.state == State::absent || !attribute.handle->take_edits()) continue;
-    if (attribute.state == State::zero) attribute.state = State::live;
+    if (attribute.state == State::absent) continue;
+    attribute.handle->add_gathered(edits);
+    if (attribute.handle->take_edits() && attribute.state == State::zero) attribute.state = State::live;
   }
   const bool replaced =
       std::ranges::any_of(assigned, [&](const auto& entry) { return dropped[entry.first]; });
@@ -231,7 +232,7 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
   if (operation.kind == Kind::zero && !in_pass_) {
     for (const StandIn* stand_in : stand_ins) {
       Attribute& attribute = attributes_[stand_in->parameter()];
-      if (attribute.state == State::live) edits.add(stand_in->parameter());
+      if (attribute.state == State::live) edits.add(stand_in->name());
       if (attribute.state != State::absent) attribute.state = State::zeroing;
       attribute.not_cleared = false;
     }
@@ -252,9 +253,9 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
   for (const StandIn* stand_in : stand_ins) parameters[stand_in->parameter()] = true;
   if (operation.kind == Kind::elementwise) {
     gradients_.fold_factors();
+    note_edit(operation, stand_ins);
     for (const StandIn* stand_in : stand_ins) {
       const int p = stand_in->parameter();
-      edits.add(operation.digest, p);
       edit_runs(gradients_.values(p), operation);
       gradients_.note_gradient(p);
       if (attributes_[p].state == State::zero) attributes_[p].state = State::live;
@@ -268,11 +269,13 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
     const at::Tensor norms = gradients_.norms(1);
     for_each_run(parameters, [&](int first, int count) { operation.apply(norms.narrow(0, first, count)); });
   }
-  for (const StandIn* stand_in : stand_ins) {
-    const int p = stand_in->parameter();
-    if (attributes_[p].state != State::stepped) edits.add(operation.digest, p);
-    attributes_[p].rescaled = true;
+  std::vector<StandIn*> unused;
+  for (StandIn* stand_in : stand_ins) {
+    Attribute& attribute = attributes_[stand_in->parameter()];
+    if (attribute.state != State::stepped) unused.push_back(stand_in);
+    attribute.rescaled = true;
   }
+  note_edit(operation, unused);
   gradients_.scale(parameters, operation.apply);
   return {};
 }

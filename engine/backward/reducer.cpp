@@ -2,13 +2,15 @@
 
 #include <ranges>
 
+#include "engine/internals/torch_internals.h"
+
 namespace shardline {
 namespace {
 
 /// A gradient's elements in the order of its parameter's.
 View view_of(const at::Tensor& gradient, const Parameter& parameter) {
   if (gradient.layout() == c10::kStrided && gradient.scalar_type() == parameter.dtype &&
-      gradient.strides() == parameter.strides && !gradient.is_neg() && !gradient._is_zerotensor()) {
+      gradient.strides() == parameter.strides && !gradient.is_neg() && !internals::is_lazy_zero(gradient)) {
     return View::of(gradient);
   }
   const at::Tensor dense =

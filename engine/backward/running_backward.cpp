@@ -1,12 +1,9 @@
 #include "engine/backward/running_backward.h"
 
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+#include "engine/internals/torch_internals.h"
 
 namespace shardline {
 namespace {
-
-namespace autograd = torch::autograd;
 
 std::mutex latest_mutex;
 std::weak_ptr<RunningBackward> latest;
@@ -28,19 +25,14 @@ struct Ticket {
 };
 
 void finish_with_graph(std::shared_ptr<RunningBackward> backward) {
-  autograd::Engine::get_default_engine().queue_callback(
-      [ticket = std::make_shared<Ticket>(std::move(backward))] {
-        std::shared_ptr<RunningBackward> backward = std::move(ticket->backward);
-        const auto outer = autograd::get_current_node();
-        if (!outer) return backward->finish(false);
-        // Reentrant checkpointing runs a graph inside a node of the outer one, which is yet to end.
-        outer->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
-            [inner = std::make_shared<Ticket>(std::move(backward))](
-                const autograd::variable_list& outputs, const autograd::variable_list& /*inputs*/) {
-              if (inner->backward) finish_with_graph(std::move(inner->backward));
-              return outputs;
-            }));
-      });
+  internals::after_current_graph([ticket = std::make_shared<Ticket>(std::move(backward))] {
+    const auto inner = std::make_shared<Ticket>(std::move(ticket->backward));
+    // Reentrant checkpointing runs a graph inside a node of the outer one, which is yet to end.
+    const bool nested = internals::after_enclosing_node([inner] {
+      if (inner->backward) finish_with_graph(std::move(inner->backward));
+    });
+    if (!nested) std::exchange(inner->backward, nullptr)->finish(false);
+  });
 }
 
 }  // namespace
@@ -60,8 +52,7 @@ std::shared_ptr<RunningBackward> RunningBackward::current() {
 
 void RunningBackward::finish_abandoned() {
   const auto backward = current();
-  if (backward && backward->owned_by_graph_ && autograd::get_current_graph_task_id() < 0)
-    backward->finish(true);
+  if (backward && backward->owned_by_graph_ && internals::current_graph() < 0) backward->finish(true);
 }
 
 void RunningBackward::join(std::int64_t place, const std::shared_ptr<Member>& member) {

@@ -1,7 +1,6 @@
 #include "engine/backward/tracker.h"
 
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "engine/util/text.h"
 
@@ -10,7 +9,26 @@ namespace {
 
 std::atomic<int> trackers_in_use = 0;
 
+/// Without a `parameter`, they only tell the engine that a backward is running.
+struct LeafHooks final : internals::AccumulatorHooks {
+  LeafHooks(const at::Tensor& leaf, BackwardTracker& tracker, std::optional<int> parameter)
+      : AccumulatorHooks(leaf, parameter.has_value()), leaf(leaf), owner{&tracker, parameter.value_or(-1)} {}
+
+  void before() override {
+    if (owner.parameter >= 0 || owner_of(leaf) == nullptr) owner.tracker->before_gradient();
+  }
+  void after() override { owner.tracker->after_gradient(owner.parameter); }
+
+  at::Tensor leaf;
+  Owner owner;
+};
+
 }  // namespace
+
+std::optional<Owner> owner_of(const at::Tensor& tensor) {
+  const auto* hooks = dynamic_cast<const LeafHooks*>(internals::AccumulatorHooks::owner_of(tensor));
+  return hooks != nullptr ? std::optional(hooks->owner) : std::nullopt;
+}
 
 BackwardTracker::BackwardTracker(std::int64_t engine, bool loss_scaled, Parts parts)
     : engine_(engine), loss_scaled_(loss_scaled), parts_(std::move(parts)) {
@@ -119,9 +137,9 @@ void BackwardTracker::begin_from_hook() {
 void BackwardTracker::before_gradient() {
   in_hook([&] {
     if (!pass_) begin_from_hook();
-    const int graph = torch::autograd::get_current_graph_task_id();
+    const int graph = internals::current_graph();
     if (std::exchange(graph_, graph) == graph) return;
-    const std::vector<at::Tensor> leaves = leaves_of_current_graph();
+    const std::vector<at::Tensor> leaves = internals::leaves_of_current_graph();
     parts_.reducer.see_graph(leaves);
     parts_.on_graph(leaves);
   });

@@ -70,8 +70,8 @@ class BackwardTracker final : public RunningBackward::Member,
   std::int64_t engine_;
   bool loss_scaled_;
   Parts parts_;
-  std::vector<std::unique_ptr<LeafHooks>> hooks_;
-  std::vector<std::unique_ptr<LeafHooks>> unmanaged_hooks_;
+  std::vector<std::unique_ptr<internals::AccumulatorHooks>> hooks_;
+  std::vector<std::unique_ptr<internals::AccumulatorHooks>> unmanaged_hooks_;
   bool plain_last_ = true;
   bool retired_ = false;
   int alone_among_ = 1;  ///< The number of engines that had been made when this one had no rivals.

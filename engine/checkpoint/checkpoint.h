@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "engine/checkpoint/state_dict.h"
 #include "engine/optim/sharded_optimizer.h"
 
@@ -14,6 +16,7 @@ struct TrainingState {
   const Registry& registry;
   const ParameterTable& parameters;
   MasterWeights& masters;
+  std::unordered_set<const void*>& trained;  ///< See ModelWeights::trained().
   StepControl& control;
   Communicator& comm;
   const Job& job;

@@ -65,6 +65,7 @@ class Loader {
     }
     for (const Entry& entry : entries_) {
       const SavedTensor& tensor = saved(entry);
+      if (tensor.trained) state_.trained.insert(entry.tensor.unsafeGetTensorImpl());
       if (entry.parameter) {
         fill_parameter(*entry.parameter, tensor);
       } else if (tensor.weight) {

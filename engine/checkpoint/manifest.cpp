@@ -41,6 +41,7 @@ json tensor_json(const SavedTensor& tensor) {
                 {"steps", tensor.steps},
                 {"values", tensor.values},
                 {"state", arrays_json(tensor.slots)}};
+  if (tensor.trained) entry["trained"] = true;
   if (tensor.weight) {
     entry["weight"] = array_json(*tensor.weight);
   } else {

@@ -79,6 +79,7 @@ struct SavedTensor {
   std::int64_t steps = 0;
   std::string values{};  ///< The optimizer's state that is no tensor. JSON, or empty.
   std::map<std::string, SavedArray> slots{};
+  bool trained = false;  ///< A step of the run may have changed it, so no base model has its values.
 };
 
 /// The user's `extra`, or a module's extra state.

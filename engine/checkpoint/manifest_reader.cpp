@@ -219,7 +219,8 @@ class ManifestParser {
                        .is_buffer = entry.at("buffer").get<bool>(),
                        .shape = shape_from(entry.at("shape")),
                        .dtype = dtype_from(entry.at("dtype")),
-                       .steps = integer_in(entry.at("steps"), 0, kMostSteps)};
+                       .steps = integer_in(entry.at("steps"), 0, kMostSteps),
+                       .trained = entry.value("trained", false)};
     const int optimizer =
         m_.version == 1 ? 0 : index_from(entry.at("optimizer"), -1, std::ssize(m_.optimizers));
     tensor.group = index_from(entry.at("group"), -1, optimizer < 0 ? 0 : group_counts_[optimizer]);

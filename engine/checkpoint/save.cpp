@@ -127,7 +127,8 @@ class Saver {
         add_sharded(saved.slots[slot], "state." + slot, entry.name, rule.slot(*entry.parameter, slot));
       }
     }
-    const bool was_updated = saved.steps > 0 || !saved.slots.empty() || !saved.values.empty();
+    const bool was_updated =
+        saved.trained || saved.steps > 0 || !saved.slots.empty() || !saved.values.empty();
     if (!request_.frozen && !saved.is_buffer && !entry.tensor.requires_grad() && !was_updated) {
       left_out_.emplace_back(&saved, entry.owner);
       std::vector<std::uint32_t>& digests = own_.digests.emplace_back();

@@ -34,6 +34,7 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
     SavedTensor& saved = entries.emplace_back(Entry{name, tensor, p, {}}).saved;
     saved.shape = tensor.sizes().vec();
     saved.dtype = tensor.scalar_type();
+    saved.trained = trained.contains(tensor.unsafeGetTensorImpl());
     saved.group = p ? optimizer_of(*p).settings().group_of[*p] : -1;
     saved.optimizer = saved.group < 0 ? -1 : parameters[*p].optimizer;
     return saved;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "engine/internals/torch_internals.h"
+
 namespace shardline {
 
 std::optional<DType> kernel_dtype(c10::ScalarType type) {
@@ -67,16 +69,13 @@ at::Tensor View::tensor() const {
 at::Tensor tensor_over(c10::Storage storage, c10::ScalarType type, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, std::int64_t offset) {
   const c10::InferenceMode ordinary(false);  // the tensor may outlive the caller's mode
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(type, c10::kStrided, storage.device()));
-  at::Tensor tensor =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(type));
+  at::Tensor tensor = internals::make_tensor(std::move(storage), type);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
 
 void set_data(const at::Tensor& tensor, const at::Tensor& data) {
-  if (!tensor.is_meta()) return tensor.set_data(data);
-  tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+  tensor.is_meta() ? internals::replace_data(tensor, data) : tensor.set_data(data);
 }
 
 std::vector<std::int64_t> memory_order(const at::Tensor& tensor) {

@@ -5,14 +5,12 @@
 
 #include <mutex>
 
-#include "engine/dispatch/write_watch.h"
 #include "shardline/errors.h"
 
 namespace shardline {
 namespace {
 
-/// LibTorch reserves this key for an out-of-tree feature, and ranks it above autograd.
-constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+using internals::kHookKey;
 
 struct Watched {
   c10::Storage memory;
@@ -21,18 +19,13 @@ struct Watched {
 
 void delete_watched(void* watched) { delete static_cast<Watched*>(watched); }
 
-/// TensorImpl lets only its subclasses change its keys.
-struct KeyAccess : c10::TensorImpl {
-  static c10::DispatchKeySet& keys(c10::TensorImpl& tensor) { return tensor.*&KeyAccess::key_set_; }
-};
-
 std::atomic<void (*)()> error_translator = nullptr;
 /// Held while a storage's Watched is read or replaced.
 std::mutex repointing;
 
 Watcher* watcher_in(c10::StorageImpl& storage) {
   const std::scoped_lock lock(repointing);
-  const auto* watched = storage._mutable_data_ptr_no_checks().cast_context<Watched>(&delete_watched);
+  const auto* watched = internals::memory_of(storage).cast_context<Watched>(&delete_watched);
   return watched != nullptr ? watched->watcher.get() : nullptr;
 }
 
@@ -63,7 +56,7 @@ bool may_write(const c10::OperatorHandle& op, std::size_t argument) {
 void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   const auto run = [&] {
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kHookKey), stack);
   };
   Watcher* without_values = nullptr;
   bool skips_views = false;
@@ -84,7 +77,7 @@ void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
     if (without_values != nullptr && without_values->answer(op, *stack)) return;
   }
   // The operators that this one is made of have the same operands, so they need no second look.
-  const c10::impl::ExcludeDispatchKeyGuard once(kKey);
+  const c10::impl::ExcludeDispatchKeyGuard once(kHookKey);
   c10::SmallVector<std::shared_ptr<void>> leases;
   for (const auto& [watcher, writes] : uses) leases.push_back(watcher->before_use(op, writes));
   if (const CallContext* context = CallContext::current(); context && context->inspector) {
@@ -102,15 +95,6 @@ void hook(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
     throw;
   }
 }
-
-/// StorageImpl::throw_on_immutable_data_ptr_ is private, and torch 2.11 has no call that clears it.
-/// An explicit instantiation may name a private member.
-bool& refuses_pointers(c10::StorageImpl& storage);
-template <bool c10::StorageImpl::* Member>
-struct RefusalAccess {
-  friend bool& refuses_pointers(c10::StorageImpl& storage) { return storage.*Member; }
-};
-template struct RefusalAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 std::shared_ptr<CallContext> nested_context(Inspector* inspector, std::optional<BackwardCall> backward) {
   const CallContext* outer = CallContext::current();
@@ -133,8 +117,10 @@ Watcher* watcher_of(const at::Tensor& tensor) {
   return watcher_in(*tensor.storage().unsafeGetStorageImpl());
 }
 
-void report_pointer(c10::StorageImpl* storage) {
-  if (Watcher* watcher = watcher_in(*storage)) watcher->before_pointer();
+void watch_pointers(c10::StorageImpl& storage) {
+  internals::on_next_pointer(storage, [](c10::StorageImpl* pointed_to) {
+    if (Watcher* watcher = watcher_in(*pointed_to)) watcher->before_pointer();
+  });
 }
 
 c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher, c10::Device device) {
@@ -151,19 +137,14 @@ c10::Storage watched_storage(const View& view, std::shared_ptr<Watcher> watcher)
 void repoint_watched(c10::StorageImpl& storage, c10::DataPtr memory) {
   const std::scoped_lock lock(repointing);
   // Unlike the storage's own setters, this leaves a watch for writes in place. The old memory goes on return.
-  std::swap(storage._mutable_data_ptr_no_checks(), memory);
-}
-
-void refuse_pointers(c10::StorageImpl& storage, const char* message) {
-  if (message != nullptr) return storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-  refuses_pointers(storage) = false;
+  std::swap(internals::memory_of(storage), memory);
 }
 
 void set_error_translator(void (*rethrow)()) { error_translator = rethrow; }
 
 void set_watched(const at::Tensor& tensor, bool watched) {
-  c10::DispatchKeySet& keys = KeyAccess::keys(*tensor.unsafeGetTensorImpl());
-  keys = watched ? keys.add(kKey) : keys.remove(kKey);
+  c10::DispatchKeySet& keys = internals::keys_of(tensor);
+  keys = watched ? keys.add(kHookKey) : keys.remove(kHookKey);
 }
 
 const CallContext* CallContext::current() {
@@ -172,7 +153,7 @@ const CallContext* CallContext::current() {
 
 Intercept::Intercept(bool every_operator, Inspector* inspector, std::optional<BackwardCall> backward)
     : context_(c10::DebugInfoKind::PRODUCER_INFO, nested_context(inspector, backward)) {
-  if (every_operator) key_.emplace(kKey);
+  if (every_operator) key_.emplace(kHookKey);
 }
 
 }  // namespace shardline

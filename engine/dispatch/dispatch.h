@@ -7,6 +7,7 @@
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include "engine/device/view.h"
+#include "engine/internals/torch_internals.h"
 
 namespace shardline {
 
@@ -22,9 +23,11 @@ class Watcher {
   virtual bool answer(const c10::OperatorHandle& /*op*/, torch::jit::Stack& /*stack*/) { return false; }
   /// May throw. The result is kept until the operator has been launched.
   virtual std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) = 0;
-  /// After watch_writes(), when a mutable pointer to the memory is first taken. Compiled kernels, NumPy and
+  /// After watch_pointers(), when a mutable pointer to the memory is first taken. Compiled kernels, NumPy and
   /// torch.save do that even to read.
   virtual void before_pointer() {}
+  /// Whether it keeps a write aside, which its store has yet to take in.
+  [[nodiscard]] virtual bool holds_write() const { return false; }
 };
 
 /// Null if the tensor's memory has none.
@@ -37,8 +40,8 @@ c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher,
 /// Gives a watched storage other memory, also while another thread's operator looks for its watcher.
 void repoint_watched(c10::StorageImpl& storage, c10::DataPtr memory);
 
-/// Makes every request for a pointer into `storage` throw `message`, or none if that is null.
-void refuse_pointers(c10::StorageImpl& storage, const char* message);
+/// Starts to wait for a mutable pointer to the storage. See internals::pointer_taken().
+void watch_pointers(c10::StorageImpl& storage);
 
 /// A storage of its own on the memory of `view`, so that saving one parameter does not save its
 /// whole bucket.

@@ -1,37 +1,49 @@
-// Notices writes that no version counter sees, such as those through `.data`. A storage can run a
-// callback once, when a mutable pointer to it is first taken. Older versions of torch lack that.
 #pragma once
 
-#include <c10/core/Storage.h>
-
-#include <optional>
+#include "engine/dispatch/dispatch.h"
 
 namespace shardline {
 
-template <class Impl = c10::StorageImpl>
-constexpr bool kSeesPointers = requires(Impl impl) { impl.has_materializer(); };
+/// Knows every sign by which a write to a tensor shows.
+class WriteWatch {
+ public:
+  enum class Sign : std::uint8_t {
+    none,
+    /// A mutable pointer was taken. A write through `.data` shows no more than that, but compiled kernels and
+    /// torch.save take one only to read.
+    pointer,
+    /// An operator wrote, the tensor has other memory, or a NumPy array of it could have been written.
+    write,
+  };
 
-/// The callback. It tells the storage's watcher, if it has one.
-void report_pointer(c10::StorageImpl* storage);
-
-template <class Impl = c10::StorageImpl>
-void watch_writes(const c10::Storage& storage) {
-  if constexpr (kSeesPointers<Impl>) {
-    Impl& impl = *storage.unsafeGetStorageImpl();
-    if (!impl.has_materializer()) impl.set_materializer(&report_pointer);
+  void start(const at::Tensor& tensor) {
+    const c10::Storage& storage = tensor.storage();
+    version_ = internals::version_of(tensor);
+    storage_ = storage.getWeakStorageImpl();
+    offset_ = tensor.storage_offset();
+    // NumPy makes a storage fixed in size, and its array holds another tensor on it.
+    fixed_ = !storage.resizable();
+    lent_ = fixed_ && storage.use_count() > 1;
+    watch_pointers(*storage.unsafeGetStorageImpl());
   }
-}
 
-/// Whether anything may have written since watch_writes(). Some kernels take a mutable pointer only
-/// to read. Nothing where torch cannot tell.
-template <class Impl = c10::StorageImpl>
-std::optional<bool> maybe_written(const c10::Storage& storage) {
-  if constexpr (kSeesPointers<Impl>) {
-    const Impl& impl = *storage.unsafeGetStorageImpl();
-    return !impl.has_materializer();
-  } else {
-    return std::nullopt;
+  /// Since start(). `tensor` is the one that was given there, or has taken its place.
+  [[nodiscard]] Sign sign(const at::Tensor& tensor) const {
+    const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+    const Watcher* watcher = watcher_of(tensor);
+    if (internals::version_of(tensor) != version_ || storage != storage_.lock().get() ||
+        tensor.storage_offset() != offset_ || lent_ || fixed_ == storage->resizable() ||
+        (watcher != nullptr && watcher->holds_write()))
+      return Sign::write;
+    return internals::pointer_taken(*storage) ? Sign::pointer : Sign::none;
   }
-}
+
+ private:
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_{c10::intrusive_ptr<c10::StorageImpl>()};
+  std::int64_t version_ = 0;
+  std::int64_t offset_ = 0;
+  bool fixed_ = false;
+  bool lent_ = false;
+};
 
 }  // namespace shardline

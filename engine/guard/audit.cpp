@@ -1,7 +1,5 @@
 #include "engine/guard/audit.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
 #include <ranges>
 
 #include "engine/util/text.h"
@@ -51,7 +49,7 @@ void Audit::inspect(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
     return d != own && !d.is_cpu() && !d.is_meta() && d.has_index();
   };
   bool any_own = false;
-  bool traced = c10::impl::TorchDispatchModeTLS::any_modes_set();
+  bool traced = internals::in_dispatch_mode();
   Operand foreign;
   Operand on_cpu;
   std::optional<c10::Device> destination;
@@ -118,8 +116,7 @@ void Audit::name_wide_tensors(const c10::Error& error) {
   for (const auto& storage : std::views::reverse(wide_leaves_)) {
     for (const auto& [held, ignored] : known) {
       const at::Tensor& tensor = held.tensor;
-      if (!tensor.has_storage() || tensor.storage().unsafeGetStorageImpl() != storage._unsafe_get_target())
-        continue;
+      if (!tensor.has_storage() || tensor.storage().unsafeGetStorageImpl() != storage.lock().get()) continue;
       throw Error(text(
           "Error on rank {}: {}\nThe model computes in {}, but model.{} keeps its dtype, {}, and widens "
           "what it is combined with.\nCast it where it is used, as with .to(x.dtype), or before wrapping.",

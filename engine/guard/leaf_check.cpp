@@ -7,16 +7,18 @@ namespace shardline {
 
 // LibTorch's optimizers write through `.data`, which no version counter sees. So the values count.
 LeafCheck::UntrainedLeaf::UntrainedLeaf(const at::Tensor& leaf)
-    : leaf_(leaf.getIntrusivePtr()), gradient_(leaf.grad().getIntrusivePtr()), sum_(leaf.detach().sum()) {}
+    : leaf_(leaf.getIntrusivePtr()),
+      gradient_(leaf.grad().getIntrusivePtr()),
+      gradient_address_(leaf.grad().unsafeGetTensorImpl()),
+      sum_(leaf.detach().sum()) {}
 
 bool LeafCheck::UntrainedLeaf::untouched(const at::Tensor& leaf) const {
-  return gradient_._unsafe_get_target() == leaf.grad().unsafeGetTensorImpl() &&
-         sum_.equal(leaf.detach().sum());
+  return gradient_address_ == leaf.grad().unsafeGetTensorImpl() && sum_.equal(leaf.detach().sum());
 }
 
 void LeafCheck::note_input(const at::Tensor& tensor) {
   if (!tensor.requires_grad()) return;
-  for (const at::Tensor& leaf : leaves_under(tensor)) inputs_.insert(leaf);
+  for (const at::Tensor& leaf : internals::leaves_under(tensor)) inputs_.insert(leaf);
 }
 
 void LeafCheck::note_leaves(const std::vector<at::Tensor>& leaves) {

@@ -27,6 +27,7 @@ class LeafCheck {
    private:
     WeakTensorSet::Weak leaf_;
     WeakTensorSet::Weak gradient_;
+    const void* gradient_address_;
     at::Tensor sum_;
   };
 

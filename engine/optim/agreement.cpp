@@ -23,19 +23,20 @@ std::string difference(const StepIdentity& first, const StepIdentity& other, int
         "rank {} passed weight to {} backward calls, and rank 0 to {}.\nPass it to all of them on all ranks.",
         other_rank, other.weighted, first.weighted);
   }
-  if (other.gradient_edits != first.gradient_edits) {
+  if (const auto name = first.gradient_edits.first_unlike(other.gradient_edits)) {
     return text(
-        "rank {} scaled, clipped, edited or dropped other gradients than rank 0, or by other numbers.\nEach "
-        "rank "
-        "holds a part of the same gradients, so edit p.grad alike on all. For a loss's share of the mean, "
-        "pass "
-        "weight to backward().",
-        other_rank);
+        "rank {} scaled, clipped, edited or dropped other gradients than rank 0, or by other numbers, first "
+        "{}.\nEach rank holds a part of the same gradients, so edit p.grad alike on all. For a loss's share "
+        "of "
+        "the mean, pass weight to backward().",
+        other_rank, *name);
   }
+  if (const auto name = first.state_edits.first_unlike(other.state_edits))
+    return unlike_state(*name, other_rank);
   return text(
-      "the optimizer's settings or state on rank {} (lr {}) differ from rank 0's (lr {}).\nEach rank "
-      "updates a part of the same weights, so edit the state and step schedulers alike on all, with metrics "
-      "averaged over ranks.",
+      "the optimizer's settings on rank {} (lr {}) differ from rank 0's (lr {}).\nEach rank updates a part "
+      "of "
+      "the same weights, so step schedulers alike on all, with metrics averaged over ranks.",
       other_rank, other.lr, first.lr);
 }
 
@@ -61,6 +62,14 @@ void require_one_scale(const BackwardCounts& counts, int rank, bool loss_scaled)
 }
 
 }  // namespace
+
+std::string unlike_state(const std::string& name, int rank) {
+  return text(
+      "the optimizer's state on rank {} was edited or loaded otherwise than on rank 0, first for {}.\nEach "
+      "rank "
+      "holds a part of the same state, so edit it alike on all.",
+      rank, name);
+}
 
 StepReport agree(const Team& team, const Call& call, bool loss_scaled,
                  const std::function<StepReport()>& make) {

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "engine/backward/gradients.h"
-#include "engine/shard/edit_check.h"
-#include "engine/shard/unsharded_tensors.h"
+#include "engine/weights/model_weights.h"
 
 namespace shardline {
 
@@ -14,30 +13,32 @@ struct StepIdentity {
   int parameters = 0;
   int passes = 0;
   int weighted = 0;
-  std::uint64_t gradient_edits = 0;
-  std::uint64_t settings = 0;  ///< A digest of the groups, of the edits of the state, and of the clipping.
-  std::string lr;              ///< To show if those differ.
+  Fingerprints gradient_edits{};
+  Fingerprints state_edits{};
+  std::uint64_t settings = 0;  ///< A digest of the groups and of the clipping.
+  std::string lr{};            ///< To show if those differ.
 
   static void fields(auto& self, auto& visit) {
     visit(self.engine, self.optimizer, self.parameters, self.passes, self.weighted, self.gradient_edits,
-          self.settings, self.lr);
+          self.state_edits, self.settings, self.lr);
   }
 };
 
 struct StepReport {
   StepIdentity identity;
   GradientReport gradients;
-  UnshardedTensors::Changes buffers;
-  EditCheck::Writes weights;
+  ModelWeights::Report weights;
   bool near_skip_limit = false;
   bool has_rivals = false;  ///< The process has other engines.
   bool stop_requested = false;
 
   static void flags(auto& self, auto& visit) {
-    visit(self.gradients, self.buffers, self.weights, self.near_skip_limit, self.has_rivals,
-          self.stop_requested);
+    visit(self.gradients, self.weights, self.near_skip_limit, self.has_rivals, self.stop_requested);
   }
 };
+
+/// The sentences for optimizer state, of which `name` is the first that differs on `rank`.
+std::string unlike_state(const std::string& name, int rank);
 
 /// Collective. One report for all ranks: its flags are set where any rank's are, and its loss weight
 /// is their sum. Throws on every rank if `make` throws on one, or if they cannot take the same step.

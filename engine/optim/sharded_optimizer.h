@@ -16,7 +16,7 @@ class ShardedOptimizer {
   /// They must be the same on all ranks.
   struct Digests {
     std::uint64_t settings;
-    std::uint64_t state;
+    Fingerprints state;
   };
   /// Reads the groups, and finds the user's edits of the state. Changes no state.
   Digests read();

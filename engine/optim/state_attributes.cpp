@@ -30,7 +30,7 @@ bool StateAttributes::is_shown(const Entry& entry, const ParameterState& state) 
          std::ranges::equal(entry.slots, state.slots, same);
 }
 
-std::uint64_t StateAttributes::find_edits(const Settings& settings) {
+Fingerprints StateAttributes::find_edits(const Settings& settings) {
   const bool grown = std::ssize(entries_) < table_.count();
   entries_.resize(table_.count());
   replaced_.clear();
@@ -52,9 +52,18 @@ std::uint64_t StateAttributes::find_edits(const Settings& settings) {
         replaced_[p] = {table_[p].tensor};
     }
   }
-  Digest digest = edits;
-  for (const auto& [p, state] : replaced_) digest.add(p, state.steps, state.values, state.slots.size());
-  return digest.value();
+  Fingerprints all = edits;
+  for (const Entry& entry : entries_) {
+    for (const auto& [name, handle] : entry.slots) handle.add_gathered(all);
+  }
+  for (const auto& [p, state] : replaced_) {
+    all.add(table_[p].name, state.steps, state.values, state.slots.size());
+    for (const auto& [name, tensor] : state.slots) {
+      if (StandIn::of(tensor) == nullptr && !tensor.key_set().has(c10::DispatchKey::Python))
+        all.add_bytes("the " + name + " of " + table_[p].name, tensor.to_dense());
+    }
+  }
+  return all;
 }
 
 void StateAttributes::take_edits() {

@@ -14,9 +14,9 @@ class StateAttributes final : public StandInOwner {
   /// The stand-ins keep their shards, so that the optimizer can be wrapped again.
   ~StateAttributes() override;
 
-  /// Finds the entries that the user cleared, replaced or loaded, and returns a digest of all edits.
+  /// Finds the entries that the user cleared, replaced or loaded, and returns all edits.
   /// Changes no state. Throws std::invalid_argument for an entry that does not fit.
-  std::uint64_t find_edits(const Settings& settings);
+  Fingerprints find_edits(const Settings& settings);
   /// Collective. Makes those entries, and what the user wrote into gathered ones, the state.
   void take_edits();
   /// Shows what has changed in the rule's state. With `all`, also what the user has changed since.

@@ -18,12 +18,14 @@ Communicator::Communicator(const Job& job, Team team, DeviceContext& device, con
 
 Communicator::~Communicator() { drain(); }
 
-Communicator::Entered::Entered(Communicator& comm, const char* call) : comm_(comm), outer_(comm.call_) {
+Communicator::Entered::Entered(Communicator& comm, const char* call) : comm_(&comm), outer_(comm.call_) {
   comm.device_.streams->follow();
   comm.call_ = call;
 }
 
-Communicator::Entered::~Entered() { comm_.call_ = outer_; }
+Communicator::Entered::~Entered() {
+  if (comm_ != nullptr) comm_->call_ = outer_;
+}
 
 const char* Communicator::call_name() const {
   const char* call = call_;

@@ -19,12 +19,11 @@ class Communicator {
    public:
     /// `call` must be a literal.
     Entered(Communicator& comm, const char* call);
-    Entered(const Entered&) = delete;
-    Entered& operator=(const Entered&) = delete;
+    Entered(Entered&& other) noexcept : comm_(std::exchange(other.comm_, nullptr)), outer_(other.outer_) {}
     ~Entered();
 
    private:
-    Communicator& comm_;
+    Communicator* comm_;
     const char* outer_;
   };
   /// The call that is in progress, or null.

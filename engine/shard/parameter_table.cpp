@@ -1,12 +1,7 @@
 #include "engine/shard/parameter_table.h"
 
-#include <torch/csrc/autograd/variable.h>
-
+#include "engine/internals/torch_internals.h"
 #include "engine/util/text.h"
-
-namespace at::autocast {
-TORCH_API void clear_cache();  // its header brings in every operator
-}
 
 namespace shardline {
 
@@ -65,9 +60,9 @@ std::string ParameterTable::names_in(int bucket) const {
 
 void ParameterTable::mark_changed(const std::vector<bool>& chosen) const {
   for (int p = 0; p < count(); ++p) {
-    if (chosen[p]) torch::autograd::impl::bump_version(parameters_[p].tensor);
+    if (chosen[p]) internals::bump_version(parameters_[p].tensor);
   }
-  at::autocast::clear_cache();
+  internals::clear_autocast_cache();
 }
 
 }  // namespace shardline

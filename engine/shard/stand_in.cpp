@@ -2,7 +2,6 @@
 
 #include <ATen/ops/where.h>
 
-#include "engine/dispatch/write_watch.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -27,11 +26,15 @@ void edit_runs(const ShardedTensor& values, const Operation& edit) {
 
 std::vector<at::Tensor> StandInOwner::compute(const Operation& operation,
                                               const std::vector<StandIn*>& stand_ins) {
-  for (const StandIn* stand_in : stand_ins) {
-    edits.add(operation.digest, stand_in->parameter(), stand_in->slot());
-    edit_runs(values_of(*stand_in), operation);
-  }
+  note_edit(operation, stand_ins);
+  for (const StandIn* stand_in : stand_ins) edit_runs(values_of(*stand_in), operation);
   return {};
+}
+
+void StandInOwner::note_edit(const Operation& operation, const std::vector<StandIn*>& stand_ins) {
+  if (stand_ins.empty()) return;
+  for (const StandIn* stand_in : stand_ins) edits.add(stand_in->name(), operation.digest);
+  for (const at::Tensor& number : operation.on_device) edits.add_number(stand_ins.front()->name(), number);
 }
 
 StandIn* StandIn::of(const at::Tensor& tensor) { return dynamic_cast<StandIn*>(watcher_of(tensor)); }
@@ -72,7 +75,7 @@ std::shared_ptr<void> StandIn::before_use(const c10::OperatorHandle& op, bool wr
   if (!gathered_) gather();
   if (!writes) return nullptr;
   written_ = true;
-  if (owner_ != nullptr) owner_->edits.add(op.operator_name().name, parameter_, slot_);
+  if (owner_ != nullptr) owner_->edits.add(name_, op.operator_name().name);
   return nullptr;
 }
 
@@ -92,7 +95,7 @@ void StandIn::gather() {
     memory_ = all;
   }
   point_to(memory_);
-  watch_writes(c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage_)));
+  watch_pointers(*storage_);
   gathered_ = true;
   written_ = false;
   parked_.reset();
@@ -101,7 +104,7 @@ void StandIn::gather() {
 
 void StandIn::point_to(const View& memory) {
   storage_->set_data_ptr_noswap(watched_memory(memory, self_.lock(), storage_->device()));
-  refuse_pointers(*storage_, memory.defined() ? nullptr : kNoMemory);
+  internals::refuse_pointers(*storage_, memory.defined() ? nullptr : kNoMemory);
 }
 
 StandInHandle::StandInHandle(std::string name, int parameter, std::string slot, const TensorLayout& layout,
@@ -128,11 +131,15 @@ bool StandInHandle::reusable() const {
   return tensor_.use_count() == 1 && storage_.use_count() == 2 && is(tensor_) && !stand_in_->gathered_;
 }
 
+void StandInHandle::add_gathered(Fingerprints& edits) const {
+  if (stand_in_->gathered_) edits.add_bytes(stand_in_->name_, stand_in_->memory_.tensor());
+}
+
 bool StandInHandle::take_edits() {
   StandIn& stand_in = *stand_in_;
   // NumPy makes a storage that it points to fixed in size, and writes to it unseen.
-  if (!stand_in.gathered_ ||
-      !(stand_in.written_ || !storage_.resizable() || maybe_written(storage_).value_or(true))) {
+  if (!stand_in.gathered_ || !(stand_in.written_ || !storage_.resizable() || !internals::sees_pointers() ||
+                               internals::pointer_taken(*stand_in.storage_))) {
     return false;
   }
   const ShardedTensor values = stand_in.values();

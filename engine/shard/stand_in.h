@@ -7,8 +7,8 @@
 #pragma once
 
 #include "engine/dispatch/dispatch.h"
+#include "engine/shard/fingerprints.h"
 #include "engine/shard/shard_gatherer.h"
-#include "engine/util/digest.h"
 
 namespace shardline {
 
@@ -27,6 +27,7 @@ struct Operation {
   double order = 2;                        ///< Of a norm: 1, 2 or infinity.
   std::optional<c10::ScalarType> dtype{};  ///< Of a norm's result.
   std::uint64_t digest = 0;                ///< Of an edit and the numbers that the host knows of it.
+  std::vector<at::Tensor> on_device{};     ///< Its other numbers.
   /// Runs an edit on a flat tensor.
   std::function<void(const at::Tensor&)> apply{};
 };
@@ -46,7 +47,10 @@ class StandInOwner {
   virtual std::vector<at::Tensor> compute(const Operation& operation, const std::vector<StandIn*>& stand_ins);
 
   /// Of what the user did to the stand-ins, which must be alike on all ranks.
-  Digest edits;
+  Fingerprints edits;
+
+ protected:
+  void note_edit(const Operation& operation, const std::vector<StandIn*>& stand_ins);
 };
 
 class StandIn final : public Watcher {
@@ -64,6 +68,7 @@ class StandIn final : public Watcher {
   bool answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
   std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) override;
 
+  [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] int parameter() const { return parameter_; }
   [[nodiscard]] const std::string& slot() const { return slot_; }
   /// Where the values are, unless they have been gathered. Throws Error if they are gone.
@@ -107,6 +112,8 @@ class StandInHandle {
   /// Whether nobody else has ever seen it or still holds it, so that it can stand for new values.
   [[nodiscard]] bool reusable() const;
 
+  /// Adds the values to `edits` if they are gathered, where the user can write anything.
+  void add_gathered(Fingerprints& edits) const;
   /// Writes to the shards what the user changed since it was gathered. True if anything may have.
   bool take_edits();
   /// Frees the gathered memory. The tensor follows the shards again.

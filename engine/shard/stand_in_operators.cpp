@@ -50,6 +50,7 @@ std::optional<Operation> as_edit(const c10::OperatorHandle& op, const Arguments&
   const std::optional<Kind> kind = kind_of_edit(op, arguments.size());
   if (!kind) return std::nullopt;
   Digest digest;
+  std::vector<at::Tensor> on_device;
   digest.add(op.operator_name().name);
   for (const c10::IValue& operand : std::span(arguments).subspan(1)) {
     if (operand.isList()) return std::nullopt;
@@ -57,14 +58,16 @@ std::optional<Operation> as_edit(const c10::OperatorHandle& op, const Arguments&
     if (!operand.isTensor() || !operand.toTensor().defined()) continue;
     const at::Tensor& tensor = operand.toTensor();
     if (tensor.numel() != 1 || tensor.dim() > 1 || watcher_of(tensor) != nullptr) return std::nullopt;
-    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) digest.add(tensor.item<double>());
+    tensor.is_cpu() ? digest.add(tensor.item<double>()) : on_device.push_back(tensor);
   }
-  return Operation{
-      .kind = *kind, .digest = digest.value(), .apply = [&op, &arguments](const at::Tensor& flat) {
-        Arguments stack = arguments;
-        stack[0] = arguments[0].isTensor() ? c10::IValue(flat) : c10::IValue(std::vector{flat});
-        op.callBoxed(stack);
-      }};
+  return Operation{.kind = *kind,
+                   .digest = digest.value(),
+                   .on_device = std::move(on_device),
+                   .apply = [&op, &arguments](const at::Tensor& flat) {
+                     Arguments stack = arguments;
+                     stack[0] = arguments[0].isTensor() ? c10::IValue(flat) : c10::IValue(std::vector{flat});
+                     op.callBoxed(stack);
+                   }};
 }
 
 std::optional<Operation> as_operation(const c10::OperatorHandle& op, const Arguments& arguments) {

@@ -4,8 +4,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 
-#include "engine/dispatch/dispatch.h"
-#include "engine/dispatch/write_watch.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -18,8 +16,6 @@ bool is_plain(const at::Tensor& tensor) {
   return tensor.layout() == c10::kStrided && !tensor.is_quantized() &&
          !tensor.key_set().has(c10::DispatchKey::Python);
 }
-
-std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
 }  // namespace
 
@@ -47,13 +43,7 @@ void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vec
   }
   broadcast(tensors);
   staging_ = {};
-  for (Buffer& buffer : buffers_) watch(buffer);
-}
-
-void UnshardedTensors::watch(Buffer& buffer) {
-  buffer.version = version_of(buffer.tensor);
-  buffer.replaced = false;
-  watch_writes(buffer.tensor.storage());
+  for (Buffer& buffer : buffers_) buffer.watch.start(buffer.tensor);
 }
 
 void UnshardedTensors::broadcast(const std::vector<at::Tensor>& tensors) {
@@ -93,13 +83,12 @@ UnshardedTensors::Changes UnshardedTensors::changes(const Registry& registry) {
     changes.reshaped.push_back(!fits);
     if (fits) {
       cursor = now;
-      buffer.replaced = buffer.replaced || !now->tensor.is_same(buffer.tensor);
       buffer.tensor = now->tensor;
     }
     // Where torch cannot report a write through `.data`, any floating buffer may have had one.
-    changes.changed.push_back(
-        fits && (buffer.is_statistic || buffer.replaced || version_of(buffer.tensor) != buffer.version ||
-                 maybe_written(buffer.tensor.storage()).value_or(c10::isFloatingType(buffer.dtype))));
+    changes.changed.push_back(fits && (buffer.is_statistic ||
+                                       buffer.watch.sign(buffer.tensor) != WriteWatch::Sign::none ||
+                                       (!internals::sees_pointers() && c10::isFloatingType(buffer.dtype))));
   }
   return changes;
 }
@@ -119,7 +108,7 @@ void UnshardedTensors::synchronize(const Changes& on_any_rank) {
     }
   }
   broadcast(tensors);
-  for (Buffer* buffer : changed) watch(*buffer);
+  for (Buffer* buffer : changed) buffer->watch.start(buffer->tensor);
 }
 
 }  // namespace shardline

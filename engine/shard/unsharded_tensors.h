@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/dispatch/write_watch.h"
 #include "engine/model/initial_values.h"
 #include "engine/shard/communicator.h"
 
@@ -29,13 +30,11 @@ class UnshardedTensors {
     std::vector<std::int64_t> sizes;
     std::vector<std::int64_t> strides;
     bool is_statistic;
-    std::int64_t version = 0;
-    bool replaced = false;
+    WriteWatch watch{};
     bool warned = false;
   };
 
   void broadcast(const std::vector<at::Tensor>& tensors);
-  static void watch(Buffer& buffer);
 
   Kernels& kernels_;
   Communicator& comm_;

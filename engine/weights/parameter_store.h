@@ -51,6 +51,8 @@ class ParameterStore {
   /// Takes in the values of such a parameter. A tensor that the user kept of its former values
   /// keeps them.
   virtual void rebind(int parameter) = 0;
+  /// The same for the weight with that index in what take_frozen() returned. It has kept its layout.
+  virtual void rebind_frozen(int /*index*/, const at::Tensor& /*tensor*/) {}
 
   /// Adds to `parameters`, `scratch` and `host`.
   virtual void count(Memory& memory) const = 0;

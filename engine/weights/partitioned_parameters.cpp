@@ -71,7 +71,8 @@ class PartitionedParameters final : public ParameterStore {
         // Binding a parameter frees its old memory before the next block is allocated.
         trained_[slice.parameter] =
             weight_at(block_of_[b], offset * kernels::size_of(layout.dtype), parameter);
-        bind(slice.parameter);
+        trained_[slice.parameter]->bind(parameter.tensor, parameter.dtype, parameter.sizes,
+                                        parameter.strides);
       }
     }
     for (int p = first; p < table_.count(); ++p) {
@@ -93,11 +94,12 @@ class PartitionedParameters final : public ParameterStore {
       specs.push_back(
           {(bytes_of(item) + kFrozenAlignment - 1) / kFrozenAlignment * kFrozenAlignment, DType::byte});
     const Plan plan(specs, parts_.topology.sharers.size(), parts_.options.bucket_bytes);
+    frozen_.resize(items.size());
     for (int b = 0; b < plan.bucket_count(); ++b) {
       if (plan.bucket(b).offset > 0) continue;  // its tensor began in an earlier bucket
       const int block = add_block(plan, b, -1);
       for (const Slice& slice : plan.bucket(b).slices)
-        fill_frozen(items[slice.parameter], block, slice.offset, initial);
+        frozen_[slice.parameter] = fill_frozen(items[slice.parameter], block, slice.offset, initial);
     }
     finish_filling(plan);
     return items;
@@ -133,13 +135,9 @@ class PartitionedParameters final : public ParameterStore {
     return !trained_[p] || trained_[p]->is_bound(table_[p].tensor, table_[p].strides);
   }
 
-  void rebind(int p) override {
-    // A tensor that the user kept of the former values, or new data that overlaps them, gets a copy for good.
-    trained_[p]->make_private();
-    const at::Tensor values = flattened(table_[p].tensor, table_[p].dim_order);
-    trained_[p] = trained_[p]->successor();
-    bind(p);
-    trained_[p]->make_private(values);
+  void rebind(int p) override { move_in(trained_[p], table_[p].tensor, table_[p].dim_order); }
+  void rebind_frozen(int index, const at::Tensor& tensor) override {
+    move_in(frozen_[index], tensor, memory_order(tensor));
   }
 
   void count(Memory& memory) const override {
@@ -190,12 +188,18 @@ class PartitionedParameters final : public ParameterStore {
                                           blocks_[block].readable.part(offset, bytes_of(item)));
   }
 
-  void bind(int p) const {
-    const Parameter& parameter = table_[p];
-    trained_[p]->bind(parameter.tensor, parameter.dtype, parameter.sizes, parameter.strides);
+  static void move_in(std::shared_ptr<SharedWeight>& weight, const at::Tensor& tensor,
+                      c10::IntArrayRef order) {
+    // A tensor that the user kept of the former values, or new data that overlaps them, gets a copy for good.
+    weight->make_private();
+    const at::Tensor values = flattened(tensor, order);
+    weight = weight->successor();
+    weight->bind(tensor, tensor.scalar_type(), tensor.sizes().vec(), strides_for(tensor.sizes(), order));
+    weight->make_private(values);
   }
 
-  void fill_frozen(const Item& item, int block, std::int64_t offset, InitialValues& initial) {
+  std::shared_ptr<SharedWeight> fill_frozen(const Item& item, int block, std::int64_t offset,
+                                            InitialValues& initial) {
     const std::vector<std::int64_t> sizes = item.tensor.sizes().vec();
     const std::vector<std::int64_t> order = memory_order(item.tensor);
     const View bytes = parts_.device.kernels->allocate(DType::byte, bytes_of(item));
@@ -204,8 +208,9 @@ class PartitionedParameters final : public ParameterStore {
     comm_.broadcast(bytes);
     blocks_[block].store(offset, bytes);
     item.tensor.mutable_grad().reset();
-    frozen_.emplace_back(weight_at(block, offset, item))
-        ->bind(item.tensor, item.dtype, sizes, strides_for(sizes, order));
+    std::shared_ptr<SharedWeight> weight = weight_at(block, offset, item);
+    weight->bind(item.tensor, item.dtype, sizes, strides_for(sizes, order));
+    return weight;
   }
 
   void finish_filling(const Plan& plan) {

@@ -20,7 +20,7 @@ bool SharedWeight::is_bound(const at::Tensor& tensor, c10::IntArrayRef strides) 
 void SharedWeight::repoint() {
   const auto storage = storage_.lock();
   // The user may have resized the storage, which then has memory of its own.
-  if (!storage || storage->_mutable_data_ptr_no_checks().get() != address_) return;
+  if (!storage || internals::memory_of(*storage).get() != address_) return;
   const View place = private_.defined() ? private_
                      : cached_          ? cached_->memory.part(offset_, shared_.count)
                                         : shared_;

@@ -1,0 +1,83 @@
+// Every use of a name that torch keeps private, or changes between releases. engine/torch_check.cpp tests
+// what we assume of them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+
+namespace shardline::internals {
+
+// Tensors.
+
+/// LibTorch reserves this key for an out-of-tree feature, and ranks it above autograd.
+constexpr c10::DispatchKey kHookKey = c10::DispatchKey::DeferredInit;
+c10::DispatchKeySet& keys_of(const at::Tensor& tensor);
+/// Without the dispatcher, and without sizes.
+at::Tensor make_tensor(c10::Storage storage, c10::ScalarType type);
+/// Tensor::set_data() without its check that the two are of one kind.
+void replace_data(const at::Tensor& tensor, const at::Tensor& data);
+/// Counts writes in place, but not those through `.data`. Zero for an inference tensor.
+std::int64_t version_of(const at::Tensor& tensor);
+void bump_version(const at::Tensor& tensor);
+/// Autograd's zeros without memory.
+bool is_lazy_zero(const at::Tensor& tensor);
+void clear_autocast_cache();
+/// Whether the thread is under a TorchDispatchMode, as in tracing.
+bool in_dispatch_mode();
+
+// Storages.
+
+/// The storage's memory, with none of the checks and callbacks of asking for a pointer.
+c10::DataPtr& memory_of(c10::StorageImpl& storage);
+/// Makes every request for a pointer into `storage` throw `message`, or none if that is null.
+void refuse_pointers(c10::StorageImpl& storage, const char* message);
+/// Whether the next two work. Older versions of torch have no such callback.
+bool sees_pointers();
+/// Runs `callback` once, when a mutable pointer to the storage is next taken.
+void on_next_pointer(c10::StorageImpl& storage, void (*callback)(c10::StorageImpl*));
+/// Whether that has happened. False where torch cannot tell.
+bool pointer_taken(const c10::StorageImpl& storage);
+
+// The graph that autograd is running on this thread.
+
+/// Negative if there is none.
+int current_graph();
+std::vector<at::Tensor> leaves_of_current_graph();
+/// False in autograd::grad(), which returns gradients instead of accumulating them.
+bool graph_accumulates();
+/// A graph that throws destroys `callback` without running it.
+void after_current_graph(std::function<void()> callback);
+/// For a graph that runs inside a node of another. False, and nothing is done, for the outermost.
+bool after_enclosing_node(const std::function<void()>& callback);
+
+// Leaves.
+
+std::vector<at::Tensor> leaves_under(const at::Tensor& tensor);
+
+/// Hooks around the node that accumulates one leaf's gradient. They are hooks of the node, since the tensor
+/// has room for only one, which may be the user's.
+class AccumulatorHooks {
+ public:
+  /// Only an `owner` gets after(). A leaf has one at most.
+  AccumulatorHooks(const at::Tensor& leaf, bool owner);
+  AccumulatorHooks(const AccumulatorHooks&) = delete;
+  AccumulatorHooks& operator=(const AccumulatorHooks&) = delete;
+  virtual ~AccumulatorHooks();
+
+  /// Null if the leaf has none.
+  static AccumulatorHooks* owner_of(const at::Tensor& leaf);
+  virtual void before() = 0;
+  virtual void after() = 0;
+
+  /// Whether anyone else wants to see the gradient.
+  [[nodiscard]] bool observed() const;
+  /// Whether the user has a hook that runs after the gradient is accumulated.
+  [[nodiscard]] bool observed_after_accumulation() const;
+
+ private:
+  struct Node;
+  std::unique_ptr<Node> node_;
+};
+
+}  // namespace shardline::internals
