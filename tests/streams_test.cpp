@@ -2,7 +2,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
-#include "engine/dispatch/write_watch.h"
+#include "engine/internals/torch_internals.h"
 #include "tests/sim/accelerator.h"
 #include "tests/support/everywhere.h"
 
@@ -138,7 +138,7 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderViewOrAPointer) {
     EXPECT_EQ(sim::take_races().size(), 0);
 
     view.sum();
-    if (shardline::kSeesPointers<>) {
+    if (shardline::internals::sees_pointers()) {
       const void* pointer = (*net)["b3"].data_ptr();
       sim::begin_kernel(world.device(), "a kernel that is no operator");
       sim::access(pointer, 4, false);
