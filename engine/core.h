@@ -86,6 +86,8 @@ class Core {
   /// Collective. Throws unless every tensor will get values, and the host has room for what is offloaded.
   [[nodiscard]] InitialValues check_before_wrapping();
   void wrap(InitialValues& initial);
+  /// Tells a rank that runs out of device memory what this engine holds, and what to try.
+  void advise_on_memory();
   /// Collective. Gives the parameters that the table has gained their places in all the parts.
   void grow(InitialValues& initial);
   [[nodiscard]] std::uint64_t membership() const;
@@ -132,6 +134,7 @@ class Core {
   bool warned_of_unmanaged_ = false;
   std::string profile_key_;
   std::shared_ptr<BackgroundSave> background_save_;
+  std::shared_ptr<MemoryAdvisor> memory_advisor_;
 };
 
 }  // namespace shardline

@@ -3,6 +3,7 @@
 
 #include "engine/checkpoint/initial_weights.h"
 #include "engine/core.h"
+#include "engine/plan/way_out.h"
 #include "engine/torch_check.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
@@ -29,6 +30,18 @@ void warn_if_ignored_ones_differ(const std::vector<Item>& items, const Options& 
         "keep a layer local, ignore it and give it an optimizer of its own, outside of the engine.",
         difference->name, difference->rank));
   }
+}
+
+void warn_if_weights_stay_whole(const Partition& partition, const Memory& held) {
+  const bool alone = partition.team.size() > 1 && partition.topology.sharers.size() == 1;
+  if (!alone || !sharding_of(partition.options.stage).parameters ||
+      partition.offloader.offloads().parameters || partition.team.rank() != 0)
+    return;
+  TORCH_WARN(
+      text("stage=3 partitions the weights among the ranks of a host, and each host or pod has only one. So "
+           "every rank "
+           "holds all {} of them, as in stage 2. Start several ranks in each pod, or pass offload=\"all\".",
+           bytes_text(static_cast<double>(held.parameters))));
 }
 
 }  // namespace
@@ -58,6 +71,7 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       }) {
   InitialValues initial;
   try {
+    advise_on_memory();
     initial = check_before_wrapping();
   } catch (...) {
     drain();
@@ -73,6 +87,24 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
 }
 
 Core::~Core() { drain(); }
+
+void Core::advise_on_memory() {
+  if (job_->device.is_cpu()) return;
+  TensorSpec frozen{0, DType::byte};
+  for (const Item& item : inventory_.value().unmanaged)
+    frozen.count += item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
+  const Member& own = job_->members[job_->team.rank()];
+  const EstimateOptions present{
+      .stage = options_.stage,
+      .offload = options_.offload,
+      .cache_bytes = options_.cache_bytes,
+      .ranks_per_host = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine))};
+  memory_advisor_ = std::make_shared<MemoryAdvisor>([this, frozen, present] {
+    return way_out(job_->device.str(), memory(), partition_.table.plan(),
+                   Plan({&frozen, 1}, 1, options_.bucket_bytes), present);
+  });
+  add_memory_advisor(memory_advisor_);
+}
 
 InitialValues Core::check_before_wrapping() {
   // All ranks draw, so that their generators stay as they were to each other.
@@ -115,6 +147,9 @@ void Core::wrap(InitialValues& initial) {
   for (const Parameter& parameter : partition_.table) trainable.push_back(parameter.tensor.requires_grad());
   for (ShardedOptimizer& optimizer : optimizers_.each())
     optimizer.rule().prepare(optimizer.settings(), optimizer.own(trainable));
+  const auto by_tensor = [](const auto& source) { return source->rule() == Rule::by_tensor; };
+  if (options_.reduce_in_fp32 || std::ranges::any_of(sources_, by_tensor)) partition_.comm.connect_pairs();
+  warn_if_weights_stay_whole(partition_, memory());
 }
 
 void Core::grow(InitialValues& initial) {

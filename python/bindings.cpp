@@ -1,6 +1,7 @@
 #include "python/bindings.h"
 
 #include "engine/dispatch/dispatch.h"
+#include "engine/util/failure.h"
 #include "shardline/errors.h"
 
 namespace shardline::python {
@@ -26,9 +27,11 @@ void bind_errors(py::module_& m) {
         try {
           std::rethrow_exception(thrown);
         } catch (const c10::Error&) {
+          Failure::current();                            // adds the advice on memory
           torch::translate_exception_to_python(thrown);  // keeps types such as torch.OutOfMemoryError
         }
       });
+  m.def("memory_advice", &memory_advice);
   set_error_translator(&rethrow_in_python);
 }
 

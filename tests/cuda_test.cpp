@@ -23,7 +23,8 @@ constexpr std::int64_t kLayer = 4 * kPageBytes;
 std::shared_ptr<Net> wide_net(int layers) { return std::make_shared<Net>(1 + layers, 0, kAcross); }
 
 /// How much `read` grows while all ranks do `work`.
-std::int64_t growth(const World& world, const std::function<std::int64_t()>& read, const std::function<void()>& work) {
+std::int64_t growth(const World& world, const std::function<std::int64_t()>& read,
+                    const std::function<void()>& work) {
   const auto at_rest = [&] {
     torch::cuda::synchronize();
     world.barrier();
@@ -43,14 +44,16 @@ TEST_F(Cuda, ReversedSparseAndMaskedDeviceListsTrainAndTouchNoOtherCard) {
     const char* list;
     std::vector<int> cards;
   };
-  for (const Case& given : {Case{"0,1", "1,0", {1, 0}}, {"0,1,2,3", "0,2,3", {0, 2, 3}}, {"3,1", "cuda", {3, 1}}}) {
+  for (const Case& given :
+       {Case{"0,1", "1,0", {1, 0}}, {"0,1,2,3", "0,2,3", {0, 2, 3}}, {"3,1", "cuda", {3, 1}}}) {
     in_processes(static_cast<int>(given.cards.size()), [&](int rank) {
       ::setenv("CUDA_VISIBLE_DEVICES", given.mask, 1);
       const World world = World::from_environment({.devices = given.list});
       EXPECT_EQ(world.job()->members[rank].uuid.substr(10, 2), "0" + std::to_string(given.cards[rank]));
       for (const Offload offload : {Offload::none, Offload::all})
         Loop{.options = {.stage = 3, .offload = offload}}.expect_matches_one_process(world);
-      for (c10::DeviceIndex device = 0; std::cmp_less(static_cast<int>(device), torch::cuda::device_count()); ++device)
+      for (c10::DeviceIndex device = 0; std::cmp_less(static_cast<int>(device), torch::cuda::device_count());
+           ++device)
         EXPECT_EQ(at::detail::getCUDAHooks().hasPrimaryContext(device), device == world.device().index());
     });
   }
@@ -59,7 +62,8 @@ TEST_F(Cuda, ReversedSparseAndMaskedDeviceListsTrainAndTouchNoOtherCard) {
 TEST_F(Cuda, AStepConnectsNothingStartsNoThreadAndCopiesFromOneOwnerAtATime) {
   on_ranks(2, On::native, [](const World& world) {
     const cards::Counts& counts = machine().counts;
-    NetEngine engine = wrap(wide_net(4), world, {.stage = 3, .bucket_bytes = kLayer, .cache_bytes = 2 * kLayer});
+    NetEngine engine =
+        wrap(wide_net(4), world, {.stage = 3, .bucket_bytes = kLayer, .cache_bytes = 2 * kLayer});
     const auto unwanted = [&] { return counts.connections + counts.launch_threads + counts.mixed_copies; };
     EXPECT_EQ(growth(world, unwanted, [&] { train(engine, world.rank(), 0, 3); }), 0);
 
@@ -74,8 +78,12 @@ TEST_F(Cuda, AStepConnectsNothingStartsNoThreadAndCopiesFromOneOwnerAtATime) {
 
 TEST_F(Cuda, EveryOptionsCollectivesAreConnectedAtWrapping) {
   on_ranks(2, On::native, [](const World& world) {
-    NetEngine engine = wrap(std::make_shared<Net>(), world, {.precision = shardline::Precision::bf16, .reduce_in_fp32 = true});
-    EXPECT_EQ(growth(world, [] { return machine().counts.connections.load(); }, [&] { train(engine, world.rank(), 0, 1); }), 0);
+    NetEngine engine = wrap(std::make_shared<Net>(), world,
+                            {.precision = shardline::Precision::bf16, .reduce_in_fp32 = true});
+    EXPECT_EQ(growth(
+                  world, [] { return machine().counts.connections.load(); },
+                  [&] { train(engine, world.rank(), 0, 1); }),
+              0);
   });
 }
 
@@ -86,7 +94,8 @@ TEST_F(Cuda, EachRankCopiesItsOwnRunFirst) {
     shardline::Communicator comm(job, job.team, device, {}, 0);
     const auto runs = shardline::SharedBlocks(job, job.team, false, comm).allocate({6 * kPageBytes}).runs;
     ASSERT_EQ(runs.size(), 3);
-    for (int turn = 0; turn < 3; ++turn) EXPECT_EQ(runs[turn].begin, (world.rank() + turn) % 3 * 2 * kPageBytes);
+    for (int turn = 0; turn < 3; ++turn)
+      EXPECT_EQ(runs[turn].begin, (world.rank() + turn) % 3 * 2 * kPageBytes);
   });
 }
 
@@ -133,8 +142,9 @@ TEST_F(Cuda, OffloadedWeightsArePinnedOnceForTheHost) {
     for (const auto& item : net->named_parameters()) item.value().requires_grad_(item.key() == "b0");
     std::optional<NetEngine> engine;
     const shardline::Options options{.stage = 3, .bucket_bytes = kLayer, .offload = Offload::all};
-    const std::int64_t pinned = growth(world, [] { return machine().used(kHost); },
-                                       [&] { engine.emplace(net, adamw({(*net)["b0"]}), world, options); });
+    const std::int64_t pinned = growth(
+        world, [] { return machine().used(kHost); },
+        [&] { engine.emplace(net, adamw({(*net)["b0"]}), world, options); });
     EXPECT_NEAR(static_cast<double>(pinned) / (4 * kLayer), 1.1, 0.15);
   });
 }
@@ -145,14 +155,17 @@ TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
     const auto body = [&](const World& world) {
       // Only rank 1 is short of memory.
       Tensor other;
-      if (world.rank() == 1) other = torch::empty({(wrapping ? 16 : 5) * kLayer}, at::TensorOptions(world.device()).dtype(c10::kByte));
+      if (world.rank() == 1)
+        other =
+            torch::empty({(wrapping ? 16 : 5) * kLayer}, at::TensorOptions(world.device()).dtype(c10::kByte));
       const auto run = [&] {
         NetEngine engine = wrap(wide_net(4), world, {.stage = 2, .bucket_bytes = kLayer});
         EXPECT_FALSE(wrapping);
         engine.backward(engine.forward(batch({}, world.rank() == 1 ? 4000 : 4)));
         engine.step();
       };
-      const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1", "stage=3 (", "offload=\"all\" ("};
+      const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1", "stage=3 (",
+                                             "offload=\"all\" ("};
       if (world.rank() == 1) return expect_error<c10::OutOfMemoryError>(run, phrases);
       auto naming = phrases;
       naming.emplace_back("rank 1");

@@ -5,6 +5,7 @@
 #include "engine/weights/use_order.h"
 #include "tests/sim/accelerator.h"
 #include "tests/support/everywhere.h"
+#include "tests/support/warnings.h"
 
 namespace {
 
@@ -36,7 +37,16 @@ void place_on_hosts(const World& world, const std::vector<int>& hosts) {
 class Partitioned : public testing::TestWithParam<std::tuple<On, Offload>> {
  protected:
   Partitioned() {
-    loop.options = {.stage = 3, .bucket_bytes = kLayerBytes, .offload = std::get<1>(GetParam())};
+    loop.options = {.stage = 3, .bucket_bytes = 4 * width() * width(), .offload = std::get<1>(GetParam())};
+  }
+  /// A layer spans several pages of a mapping, which have 2 MiB on a GPU. Such layers are slow, so they are
+  /// fewer.
+  static std::int64_t width() {
+    return std::get<0>(GetParam()) == On::native && testing_gpu() ? 1056 : kWide;
+  }
+  static int depth(int layers) { return width() == kWide ? layers : std::min(layers, 6); }
+  static std::shared_ptr<Net> tower(int layers = 16) {
+    return std::make_shared<Net>(depth(layers), 0, width());
   }
   static void run(int ranks, const std::function<void(const World&)>& body) {
     on_ranks(ranks, std::get<0>(GetParam()), body);
@@ -108,7 +118,7 @@ TEST_P(Partitioned, WeightsOutliveTheEngineAndThePeers) {
 TEST_P(Partitioned, FrozenWeightsArePartitionedEditedSavedAndLoaded) {
   const Scratch scratch;
   const auto adapted = [](std::uint64_t seed) {
-    auto net = std::make_shared<Net>(16, seed, kWide);
+    auto net = std::make_shared<Net>(depth(16), seed, width());
     for (const Tensor& parameter : net->parameters()) parameter.requires_grad_(false);
     net->register_parameter("codes", torch::randint(100, {1001}, torch::kInt8), false);
     (*net)["b0"].requires_grad_(true);
@@ -125,7 +135,7 @@ TEST_P(Partitioned, FrozenWeightsArePartitionedEditedSavedAndLoaded) {
       NetEngine engine(net, std::move(*adapter(*net)), world, loop.options);
       net == nets[0] ? void(engine.save(scratch / "run")) : void(engine.load(scratch / "run"));
       const Memory held = engine.memory();
-      EXPECT_TRUE(testing_gpu() || held.parameters + held.host < bytes_of(*net) / 2);
+      EXPECT_LT(held.parameters + held.host, bytes_of(*net) / 2);
     }
     expect_close(weights_of(*nets[1]), weights_of(*nets[0]), 0);
 
@@ -283,16 +293,53 @@ TEST(Simulator, ReportsAReadThatRacesAPeersWriteUnlessAFenceIsBetween) {
 TEST(Refusals, OfStageThreeAndOffloadNameTheCauseAndChangeNothing) {
   on_ranks(2, On::sim, [](const World& world) {
     const auto net = tower();
-    sim::set_peer_access(world.rank() == 0);
-    expect_error<shardline::Error>([&] { wrap(net, world, {.stage = 3}); },
-                                   {"no peer access", "offload=\"all\""});
     sim::set_host_memory(world.rank() == 0 ? 1 << 30 : bytes_of(*net));
     expect_error<shardline::Error>([&] { wrap(net, world, {.offload = Offload::optimizer}); },
                                    {"host memory", "for its 2 ranks"});
+    sim::set_peer_access(world.rank() == 0);
+    sim::set_host_memory(bytes_of(*net) / 2);
+    expect_error<shardline::Error>([&] { wrap(net, world, {.stage = 3}); },
+                                   {"without peer access", "host memory"});
     EXPECT_TRUE((*net)["w1"].is_cpu());
     sim::set_host_memory(1 << 30);
     NetEngine engine = wrap(net, world, {.stage = 3, .bucket_bytes = kLayerBytes, .offload = Offload::all});
     train(engine, world.rank(), 0, 1);
+  });
+}
+
+TEST(WithoutPeerAccess, TheWeightsAloneGoToTheHostAndEveryRuleAndOffloadMatchesOneProcess) {
+  on_ranks(4, On::sim, [](const World& world) {
+    sim::set_peer_access(world.rank() == 0);
+    for (const Offload offload : {Offload::none, Offload::optimizer}) {
+      Loop loop{.options = {.stage = 3, .bucket_bytes = kLayerBytes, .offload = offload},
+                .model = [] { return tower(5); }};
+      loop.expect_matches_one_process(world);
+      place_on_hosts(world, {0, 1, 0, 1});
+      loop.optimizer = [](Net& net) {
+        return std::make_unique<torch::optim::Adagrad>(net.parameters(),
+                                                       torch::optim::AdagradOptions(1e-2).eps(1e-2));
+      };
+      loop.expect_matches_one_process(world);
+    }
+    NetEngine engine = wrap(tower(), world, {.stage = 3, .bucket_bytes = kLayerBytes});
+    train(engine, world.rank(), 0, 2);
+    const std::int64_t slow = sim::slow_accesses();
+    train(engine, world.rank(), 2, 3);
+    EXPECT_EQ(sim::slow_accesses(), slow);
+    EXPECT_EQ(engine.memory().parameters, 0);
+    EXPECT_GT(engine.memory().optimizer, 0);
+  });
+}
+
+TEST(OneRankOnEachHost, IsToldThatStageThreeLeavesItsWeightsWhole) {
+  on_ranks(2, On::sim, [](const World& world) {
+    const Warnings warnings;
+    wrap(tower(2), world, {.stage = 3});
+    place_on_hosts(world, {0, 1});
+    wrap(tower(2), world, {.stage = 3, .offload = Offload::all});
+    EXPECT_EQ(warnings.count("as in stage 2"), 0);
+    wrap(tower(2), world, {.stage = 3});
+    EXPECT_EQ(warnings.count("kB of them, as in stage 2. Start several ranks"), world.rank() == 0 ? 1 : 0);
   });
 }
 
@@ -320,7 +367,10 @@ TEST_P(Offloaded, GivesTheSameBitsAndHoldsWhatTheEstimateSays) {
                                                        .precision = Precision::bf16,
                                                        .offload = offload,
                                                        .on_cpu = world.device().is_cpu()});
-      EXPECT_NEAR(engine.memory().host, guess.host, 0.2 * guess.host);  // shards fill whole pages
+      // Shards fill whole pages, and a GPU maps weights in pages that are larger than this model.
+      if (!testing_gpu() || loop.options.stage < 3 || offload != Offload::all) {
+        EXPECT_NEAR(engine.memory().host, guess.host, 0.2 * guess.host);
+      }
       if (offload == Offload::none) expected = engine.master_weights();
       expect_close(engine.master_weights(), expected, 0);
     }

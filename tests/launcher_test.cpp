@@ -175,9 +175,9 @@ TEST(DeviceChoice, NoticesGpusThatAreHiddenFromTheirNeighbours) {
   EXPECT_EQ(nccl_advice({on("a", "cuda:0", "GPU-1", "0,1"), on("a", "cuda:1", "GPU-2", "0,1")}), "");
   EXPECT_EQ(nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "1")}), "");
   EXPECT_EQ(nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("b", "cuda:0", "GPU-2", "0")}), "");
-  EXPECT_NE(nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "0")})
-                .find("--gpus-per-task"),
-            std::string::npos);
+  EXPECT_NE(
+      nccl_advice({on("a", "cuda:0", "GPU-1", "0"), on("a", "cuda:0", "GPU-2", "0")}).find("--gpus-per-task"),
+      std::string::npos);
 }
 
 TEST(DeviceChoice, NoticesADevShmThatIsTooSmallForNccl) {
@@ -186,7 +186,8 @@ TEST(DeviceChoice, NoticesADevShmThatIsTooSmallForNccl) {
                         {.host = "pod1", .machine = "b", .shared_memory = free}});
   };
   EXPECT_EQ(advice(1 << 30), "");
-  EXPECT_TRUE(advice(64'000'000).starts_with("/dev/shm on pod1 has 64.0 MB free, and NCCL may need 102.0 MB"));
+  EXPECT_TRUE(
+      advice(64'000'000).starts_with("/dev/shm on pod1 has 64.0 MB free, and NCCL may need 102.0 MB"));
 }
 
 }  // namespace

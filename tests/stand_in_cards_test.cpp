@@ -26,7 +26,10 @@ char* allocated_on(int device, std::size_t bytes) {
 /// A tensor that claims to be on the device, wherever its memory is.
 Tensor claimed(void* memory, int device, std::int64_t bytes = 16) {
   const c10::Device on(c10::kCUDA, static_cast<c10::DeviceIndex>(device));
-  return at::for_blob(memory, {bytes}).options(at::TensorOptions(on).dtype(c10::kByte)).target_device(on).make_tensor();
+  return at::for_blob(memory, {bytes})
+      .options(at::TensorOptions(on).dtype(c10::kByte))
+      .target_device(on)
+      .make_tensor();
 }
 
 CUmemAllocationProp on_card(int device) {
@@ -61,10 +64,13 @@ TEST_F(StandInCards, AKernelTakesOnlyMemoryThatItsCardMayUseAndTheHostNone) {
   in_processes(1, [](int) {
     char* memory = allocated_on(1, 16);
     std::array<char, 16> pageable{};
-    expect_error<std::runtime_error>([&] { claimed(memory, 0).zero_(); }, {"illegal", "card 0 has no access", "card 1"});
+    expect_error<std::runtime_error>([&] { claimed(memory, 0).zero_(); },
+                                     {"illegal", "card 0 has no access", "card 1"});
     expect_error<std::runtime_error>([&] { claimed(memory, 1, 17).zero_(); }, {"past the end"});
-    expect_error<std::runtime_error>([&] { claimed(pageable.data(), 1).zero_(); }, {"neither a card's nor pinned"});
-    expect_error<c10::Error>([&] { claimed(memory, 1) + claimed(allocated_on(0, 16), 0); }, {"cuda:1 and cuda:0"});
+    expect_error<std::runtime_error>([&] { claimed(pageable.data(), 1).zero_(); },
+                                     {"neither a card's nor pinned"});
+    expect_error<c10::Error>([&] { claimed(memory, 1) + claimed(allocated_on(0, 16), 0); },
+                             {"cuda:1 and cuda:0"});
     EXPECT_EQ(::write(::memfd_create("sink", 0), memory, 1), -1);
 
     cudaSetDevice(0);
@@ -89,7 +95,9 @@ TEST_F(StandInCards, AMappingMustBeAlignedWholeAndAllowed) {
     int descriptor = -1;
     EXPECT_EQ(DRIVER(cuMemCreate)(&memory, 4096, &properties, 0), CUDA_ERROR_INVALID_VALUE);
     ASSERT_EQ(DRIVER(cuMemCreate)(&memory, kPage, &properties, 0), CUDA_SUCCESS);
-    EXPECT_NE(DRIVER(cuMemExportToShareableHandle)(&descriptor, memory, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0), 0);
+    EXPECT_NE(DRIVER(cuMemExportToShareableHandle)(&descriptor, memory,
+                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+              0);
     ASSERT_EQ(DRIVER(cuMemAddressReserve)(&range, 2 * kPage, 0, 0, 0), CUDA_SUCCESS);
     EXPECT_NE(DRIVER(cuMemMap)(range + 4096, kPage, 0, memory, 0), CUDA_SUCCESS);
     EXPECT_NE(DRIVER(cuMemMap)(range + 2 * kPage, kPage, 0, memory, 0), CUDA_SUCCESS);

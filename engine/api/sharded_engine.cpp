@@ -115,7 +115,11 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
       *core_, [&] { core_->backward(loss, options, [&](const at::Tensor& seed) { loss.backward(seed); }); });
 }
 
-StepResult Engine::step() { return core_->step({}); }
+StepResult Engine::step() try { return core_->step({}); } catch (const c10::OutOfMemoryError&) {
+  core_->note(Failure::current());
+  throw;
+}
+
 torch::optim::Optimizer& Engine::optimizer() { return *optimizers_.front(); }
 
 std::vector<torch::optim::Optimizer*> Engine::optimizers() {

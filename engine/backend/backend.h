@@ -23,7 +23,8 @@ class Backend {
                                             const GroupOptions& options) = 0;
   /// For the device's own memory, or with `offloaded` for host memory that the device can address.
   virtual std::unique_ptr<Mapper> make_mapper(c10::Device device, bool offloaded) = 0;
-  /// A better kind of that host memory for what several ranks map, which not every system allows. May be null.
+  /// A better kind of that host memory for what several ranks map, which not every system allows. May be
+  /// null.
   virtual std::unique_ptr<Mapper> make_host_sharer(c10::Device /*device*/) { return nullptr; }
   /// The bytes that all ranks of this host together can still offload.
   [[nodiscard]] virtual std::int64_t offload_room() const { return available_host_memory(); }

@@ -139,9 +139,8 @@ class DriverMapper final : public GpuMapper {
       SHARDLINE_CHECK_DRIVER(cuMemMap, next, piece.bytes, 0, memory, 0);
       next += mapped->emplace_back(piece.bytes);
     }
-    const CUmemAccessDesc right{gpu_, access == Access::read_write
-                                                          ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                          : CU_MEM_ACCESS_FLAGS_PROT_READ};
+    const CUmemAccessDesc right{gpu_, access == Access::read_write ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                                   : CU_MEM_ACCESS_FLAGS_PROT_READ};
     SHARDLINE_CHECK_DRIVER(cuMemSetAccess, range, bytes, &right, 1);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers
     View view = View::over(reinterpret_cast<void*>(range), bytes, device(), owner);
@@ -168,7 +167,8 @@ class PinnedMapper final : public GpuMapper {
     const std::uint64_t nodes = node >= 0 && node < 63 ? std::uint64_t{1} << node : 0;
     int policy = -1;
     ::syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0);
-    const bool steers = policy == MPOL_DEFAULT && ::syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, 64) == 0;
+    const bool steers =
+        policy == MPOL_DEFAULT && ::syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, 64) == 0;
     const auto restore = c10::make_scope_exit([&] {
       if (steers) ::syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
     });
@@ -203,6 +203,8 @@ std::unique_ptr<Mapper> driver_mapper(const CudaWaiter& waiter, bool offloaded) 
   return std::make_unique<DriverMapper>(waiter, offloaded);
 }
 
-std::unique_ptr<Mapper> pinned_mapper(const CudaWaiter& waiter) { return std::make_unique<PinnedMapper>(waiter); }
+std::unique_ptr<Mapper> pinned_mapper(const CudaWaiter& waiter) {
+  return std::make_unique<PinnedMapper>(waiter);
+}
 
 }  // namespace shardline

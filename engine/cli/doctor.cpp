@@ -74,8 +74,11 @@ class Checkup {
         const Team sharers =
             Topology::of(job_, {.stage = kLastStage, .timeout = comm_.call().timeout}).sharers;
         const std::string obstacle = SharedBlocks(job_, sharers, offloaded, comm_).obstacle();
-        report += obstacle.empty() ? text("the {} ranks of each host read each other's memory\n", sharers.size())
-                                   : text("the weights go to pinned host memory, since the GPUs cannot map each other's: {}\n", obstacle);
+        report +=
+            obstacle.empty()
+                ? text("the {} ranks of each host read each other's memory\n", sharers.size())
+                : text("the weights go to pinned host memory, since the GPUs cannot map each other's: {}\n",
+                       obstacle);
       } catch (const std::exception&) {
         if (job_.team.watchdog().failed()) throw;
         report += "NOT AVAILABLE. " + Failure::current().message + "\n";

@@ -24,9 +24,9 @@ void prepare_cuda_thread(c10::Device device) {
   C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
 }
 
-/// Each engine has a communicator, and torch.distributed has more. With this, NCCL starts their kernels in the
-/// order of the calls. Without it, two that run at once can deadlock. NCCL reads it at the process's first
-/// collective, which is often a framework's, so it is set as the library loads.
+/// Each engine has a communicator, and torch.distributed has more. With this, NCCL starts their kernels in
+/// the order of the calls. Without it, two that run at once can deadlock. NCCL reads it at the process's
+/// first collective, which is often a framework's, so it is set as the library loads.
 [[maybe_unused]] const int kLaunchOrder = ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
 
 /// NCCL_COMM_BLOCKING=0 overrules our choice, and calls then return before the host's part is done.
@@ -85,7 +85,9 @@ NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const G
   closed_ = task.get_future();
   std::thread(std::move(task)).detach();
   try {
-    const auto is_ready = [](const auto& future, auto patience) { return future.wait_for(patience) == std::future_status::ready; };
+    const auto is_ready = [](const auto& future, auto patience) {
+      return future.wait_for(patience) == std::future_status::ready;
+    };
     while (!is_ready(started, 50ms)) is_ready(closed_, 0s) ? closed_.get() : watchdog_.poll();
     const auto [state, comm] = started.get();
     comm_ = comm;

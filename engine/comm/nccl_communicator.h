@@ -29,7 +29,8 @@ class NcclCommunicator {
   using Launch = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
 
   /// Collective. `first_uses` run on the keeper and on the current stream, and must own their memory.
-  NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options, std::vector<Launch> first_uses);
+  NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options,
+                   std::vector<Launch> first_uses);
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
   ~NcclCommunicator();

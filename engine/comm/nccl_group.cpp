@@ -18,9 +18,10 @@ ncclDataType_t nccl_type(DType dtype) {
   }
 }
 
-/// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and its
-/// size. Left to step 1, that would come on top of the activations.
-std::vector<NcclCommunicator::Launch> first_uses(const Team& team, Kernels& kernels, const GroupOptions& options) {
+/// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and
+/// its size. Left to step 1, that would come on top of the activations.
+std::vector<NcclCommunicator::Launch> first_uses(const Team& team, Kernels& kernels,
+                                                 const GroupOptions& options) {
   std::vector<NcclCommunicator::Launch> uses;
   if (team.size() == 1) return uses;
   View whole;
@@ -48,7 +49,8 @@ std::vector<NcclCommunicator::Launch> first_uses(const Team& team, Kernels& kern
 class NcclGroup final : public SummingGroup {
  public:
   NcclGroup(const Team& team, Kernels& kernels, const GroupOptions& options)
-      : SummingGroup(team, kernels, options), nccl_(team, kernels.device(), options, first_uses(team, kernels, options)) {
+      : SummingGroup(team, kernels, options),
+        nccl_(team, kernels.device(), options, first_uses(team, kernels, options)) {
     c10::Half factor(1.0F / static_cast<float>(divisor()));
     // The operator ends with the communicator.
     nccl_.call([&](ncclComm_t comm) {

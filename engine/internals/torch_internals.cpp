@@ -26,16 +26,14 @@ struct KeyAccess : c10::TensorImpl {
 /// StorageImpl::throw_on_immutable_data_ptr_ is private, and torch 2.11 has no call that clears it.
 /// An explicit instantiation may name a private member.
 bool& refuses_pointers(c10::StorageImpl& storage);
-template <bool c10::StorageImpl::*Member>
+template <bool c10::StorageImpl::* Member>
 struct RefusalAccess {
   friend bool& refuses_pointers(c10::StorageImpl& storage) { return storage.*Member; }
 };
 template struct RefusalAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 template <class Storage>
-constexpr bool kHasCallback = requires(Storage storage) {
-  storage.has_materializer();
-};
+constexpr bool kHasCallback = requires(Storage storage) { storage.has_materializer(); };
 
 const at::Tensor* leaf_of(autograd::Node* node) {
   // Only accumulators have this number, and it is cheaper to test than the type.

@@ -27,7 +27,7 @@ Optimizers::Optimizers(Partition& partition, const OptimizerSources& sources, Mo
 
 void Optimizers::require_offload_room(const std::vector<Item>& unmanaged) const {
   const Sharding& offloads = partition_.offloader.offloads();
-  if (!offloads.optimizer) return;
+  if (!offloads.optimizer && !offloads.parameters) return;
   std::int64_t weights = 0;
   std::int64_t shards = 0;
   for (const Item& item : unmanaged)
@@ -35,7 +35,7 @@ void Optimizers::require_offload_room(const std::vector<Item>& unmanaged) const 
   for (int b = 0; b < table_.plan().bucket_count(); ++b) {
     const Bucket& bucket = table_.plan().bucket(b);
     weights += bucket.bytes();
-    if (!table_.trainable(b)) continue;
+    if (!offloads.optimizer || !table_.trainable(b)) continue;
     OptimizerSource& source = each_[table_[bucket.slices.front().parameter].optimizer].source();
     // Any other class works on copies of its weights and gradients, and usually keeps at least one slot.
     const std::int64_t slots =
@@ -49,11 +49,12 @@ void Optimizers::require_offload_room(const std::vector<Item>& unmanaged) const 
   const std::int64_t ranks = std::ranges::count(job.members, own.machine, &Member::machine);
   const std::int64_t needed = ranks * shards + (offloads.parameters ? weights : 0);
   if (const std::int64_t room = job.backend->offload_room(); needed > room) {
-    throw Error(
-        text("offload=\"{}\" needs {} of host memory on {}, for its {} ranks, and {} is available.\nAsk for "
-             "more memory or more hosts, or offload less. `shardline plan` shows what each choice takes.",
-             name_of(partition_.options.offload), bytes_text(static_cast<double>(needed)), own.host, ranks,
-             bytes_text(static_cast<double>(room))));
+    throw Error(text(
+        "{} needs {} of host memory on {}, for its {} ranks, and {} is available.\nAsk for "
+        "more memory or more hosts, or offload less. `shardline plan` shows what each choice takes.",
+        offloads.optimizer ? text("offload=\"{}\"", name_of(partition_.options.offload))
+                           : "stage=3 without peer access",
+        bytes_text(static_cast<double>(needed)), own.host, ranks, bytes_text(static_cast<double>(room))));
   }
 }
 

@@ -25,14 +25,15 @@ std::vector<std::string> way_out(const std::string& device, const Memory& held, 
     if (next.offload != present.offload) changes.push_back(text("offload=\"{}\"", name_of(next.offload)));
     settings.push_back(text("{} ({})", joined(changes, " with "), size(bytes)));
   }
-  return {
-      text("shardline holds {} on {}: {} of weights, {} of gradients, {} of optimizer state and {} of buffers. "
-           "Under Adam, these settings need about {}.",
-           size(held.total), device, size(held.parameters), size(held.gradients), size(held.optimizer),
-           size(held.scratch), size(needed)),
-      settings.empty() ? "No stage or offload needs less. A smaller bucket_bytes or cache_bytes shrinks the buffers."
-                       : text("To need less, try {}.", joined(settings, ", then ")),
-      "Activations come on top of that. A smaller micro-batch or activation checkpointing shrinks them."};
+  return {text("shardline holds {} on {}: {} of weights, {} of gradients, {} of optimizer state and {} of "
+               "buffers. "
+               "Under Adam, these settings need about {}.",
+               size(held.total), device, size(held.parameters), size(held.gradients), size(held.optimizer),
+               size(held.scratch), size(needed)),
+          settings.empty()
+              ? "No stage or offload needs less. A smaller bucket_bytes or cache_bytes shrinks the buffers."
+              : text("To need less, try {}.", joined(settings, ", then ")),
+          "Activations come on top of that. A smaller micro-batch or activation checkpointing shrinks them."};
 }
 
 }  // namespace shardline

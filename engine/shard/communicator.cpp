@@ -103,6 +103,17 @@ void Communicator::all_to_all(std::vector<Transfer> sends, std::vector<Transfer>
   wait(*done_);
 }
 
+void Communicator::connect_pairs() {
+  const View bytes = device_.kernels->zeros(DType::f64, 2 * team_.size());
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (int peer = 0; peer < team_.size(); ++peer) {
+    sends.push_back({peer, bytes.part(peer, 1)});
+    receives.push_back({peer, bytes.part(team_.size() + peer, 1)});
+  }
+  all_to_all(std::move(sends), std::move(receives));
+}
+
 void Communicator::wait(Event& done) {
   std::optional<Timeline::Scope> wait_span;
   if (!done.done()) wait_span.emplace(device_.timeline, SpanKind::wait);

@@ -48,6 +48,9 @@ class Communicator {
   /// As Group::all_to_all(), except that a transfer may be empty, or for this rank.
   void all_to_all(std::vector<Transfer> sends, std::vector<Transfer> receives);
 
+  /// Connects each pair of ranks now, which a transport may otherwise leave to the first all_to_all().
+  void connect_pairs();
+
   /// Holds compute back until `done`.
   void wait(Event& done);
   /// Waits on the host until all lanes are idle.

@@ -24,7 +24,8 @@ class Copier {
   }
 
   /// The same for bytes, with a call for each of `runs` as far as it lies within them.
-  void copy(SpanKind kind, int bucket, const View& to, const View& from, std::vector<kernels::Interval> runs) {
+  void copy(SpanKind kind, int bucket, const View& to, const View& from,
+            std::vector<kernels::Interval> runs) {
     const Timeline::Scope span(device_.timeline, kind, bucket, from.bytes());
     device_.streams->enqueue(lane_of(kind), [mapper = mapper_, to, from, runs = std::move(runs)] {
       for (const auto& [begin, end] : runs) {

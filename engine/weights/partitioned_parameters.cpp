@@ -37,8 +37,10 @@ class PartitionedParameters final : public ParameterStore {
     if (!shared_.obstacle().empty()) {
       parts.offloader.offload_parameters();
       if (comm_.team().rank() == 0) {
-        TORCH_WARN(text("shardline keeps the weights of stage 3 in pinned host memory, since the GPUs cannot map "
-                        "each other's: {}", shared_.obstacle()));
+        TORCH_WARN(
+            text("shardline keeps the weights of stage 3 in pinned host memory, since the GPUs cannot map "
+                 "each other's: {}",
+                 shared_.obstacle()));
       }
     }
     if (parts.topology.replicas.size() > 1) {
@@ -88,7 +90,8 @@ class PartitionedParameters final : public ParameterStore {
                tensor_over(empty.storage, parameter.dtype, parameter.sizes, parameter.strides));
     }
     if (replicas_ && !on_cpu_)
-      staging_ = parts_.device.kernels->allocate(DType::byte, plan_.largest_bucket_bytes() / parts_.topology.sharers.size());
+      staging_ = parts_.device.kernels->allocate(
+          DType::byte, plan_.largest_bucket_bytes() / parts_.topology.sharers.size());
     finish_filling(plan_);
   }
 
@@ -163,7 +166,8 @@ class PartitionedParameters final : public ParameterStore {
       (weight.private_copy().offloaded ? memory.host : memory.parameters) +=
           weight.private_copy().held_bytes();
     });
-    memory.scratch += (cache_ ? cache_->held_bytes() : 0) + (replicas_ ? replicas_->scratch_bytes() : 0) + staging_.held_bytes();
+    memory.scratch += (cache_ ? cache_->held_bytes() : 0) + (replicas_ ? replicas_->scratch_bytes() : 0) +
+                      staging_.held_bytes();
   }
 
  private:

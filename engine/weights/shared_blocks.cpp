@@ -22,9 +22,11 @@ SharedBlocks::SharedBlocks(const Job& job, const Team& sharers, bool offloaded, 
       held_(sharers.size()) {
   Backend& backend = *job.backend;
   if (!offloaded && (obstacle_ = try_out(backend.make_mapper(job.device, false))).empty()) return;
-  if (auto sharer = backend.make_host_sharer(job.device); sharer && try_out(std::move(sharer)).empty()) return;
+  if (auto sharer = backend.make_host_sharer(job.device); sharer && try_out(std::move(sharer)).empty())
+    return;
   if (const std::string cause = try_out(backend.make_mapper(job.device, true)); !cause.empty())
-    throw Error(text("stage=3 needs the ranks of a host to share memory, and they cannot: {}\nUse stage=2.", cause));
+    throw Error(
+        text("stage=3 needs the ranks of a host to share memory, and they cannot: {}\nUse stage=2.", cause));
 }
 
 SharedBlock SharedBlocks::allocate(const std::vector<std::int64_t>& buckets) {

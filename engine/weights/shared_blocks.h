@@ -11,8 +11,8 @@ struct SharedBlock {
   View writable;  ///< The same memory, for the engine.
   /// The ranges that this rank writes. But for rounding to whole pages, they lie in its own memory.
   std::vector<kernels::Interval> own;
-  /// The whole, in runs that each lie in one rank's memory. This rank's come first and then the next rank's, so
-  /// that ranks which copy at the same time read from different owners.
+  /// The whole, in runs that each lie in one rank's memory. This rank's come first and then the next rank's,
+  /// so that ranks which copy at the same time read from different owners.
   std::vector<kernels::Interval> runs;
   std::int64_t held_bytes = 0;
 

@@ -47,7 +47,8 @@ std::string isolation_advice(const std::vector<Member>& members) {
 }
 
 std::string shared_memory_advice(const std::vector<Member>& members) {
-  // For each rank and communicator. torch.distributed has one, an engine one, and stage 3 across hosts a third.
+  // For each rank and communicator. torch.distributed has one, an engine one, and stage 3 across hosts a
+  // third.
   constexpr std::int64_t kEach = 34'000'000;
   std::map<std::string, int> ranks;
   for (const Member& member : members) ++ranks[member.machine];
@@ -57,7 +58,8 @@ std::string shared_memory_advice(const std::vector<Member>& members) {
     return text(
         "/dev/shm on {} has {} free, and NCCL may need {} there. Start the container with --shm-size=1g or "
         "--ipc=host. Under Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
-        member.host, bytes_text(static_cast<double>(member.shared_memory)), bytes_text(static_cast<double>(needed)));
+        member.host, bytes_text(static_cast<double>(member.shared_memory)),
+        bytes_text(static_cast<double>(needed)));
   }
   return "";
 }

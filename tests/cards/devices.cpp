@@ -46,7 +46,8 @@ void load_operators() {
   if (::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) == nullptr) return;
   Dl_info self{};
   ::dladdr(reinterpret_cast<void*>(&load_operators), &self);
-  if (::dlopen((std::filesystem::canonical(self.dli_fname).parent_path() / OPERATORS).c_str(), RTLD_NOW)) return;
+  if (::dlopen((std::filesystem::canonical(self.dli_fname).parent_path() / OPERATORS).c_str(), RTLD_NOW))
+    return;
   std::cerr << "with-cards: " << ::dlerror() << "\nRun `make cards` with the torch that this command uses.\n";
   std::abort();
 }
@@ -59,7 +60,8 @@ struct Started {
 
 const Started& started() {
   static const auto* const state = (load_operators(), new Started);
-  require(!state->process.inherited(), cudaErrorInitializationError, "CUDA was started before this process was forked");
+  require(!state->process.inherited(), cudaErrorInitializationError,
+          "CUDA was started before this process was forked");
   require(!state->cards.empty(), cudaErrorNoDevice, "no card is visible");
   return *state;
 }
@@ -204,7 +206,8 @@ cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer) {
 
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
   return runtime(__func__, [&] {
-    require(machine().peer_access && card_of(peer) != current_card(), cudaErrorInvalidDevice, "no peer access");
+    require(machine().peer_access && card_of(peer) != current_card(), cudaErrorInvalidDevice,
+            "no peer access");
     require(!has_enabled_peer(current_card(), card_of(peer)), cudaErrorPeerAccessAlreadyEnabled,
             "peer access is enabled already");
     enabled_peers.at(current_card()) |= 1U << card_of(peer);
@@ -216,7 +219,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
                                              cudaDriverEntryPointQueryResult* status) {
   *function = ::dlsym(RTLD_DEFAULT, text("{}_v2", name).c_str());
   if (*function == nullptr) *function = ::dlsym(RTLD_DEFAULT, name);
-  if (status != nullptr) *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  if (status != nullptr)
+    *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }
 
@@ -227,7 +231,9 @@ void __cudaUnregisterFatBinary() {}
 void __cudaRegisterVar() {}
 unsigned __cudaPushCallConfiguration() { return 0; }
 cudaError_t __cudaPopCallConfiguration() { return cudaSuccess; }
-cudaError_t __cudaGetKernel(const void** kernel, const void* function) { return *kernel = function, cudaSuccess; }
+cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
+  return *kernel = function, cudaSuccess;
+}
 
 void __cudaRegisterFunction(void** /*binary*/, const char* function, char* /*on_device*/, const char* name) {
   const std::scoped_lock lock(KernelNames::instance().mutex);
@@ -238,13 +244,18 @@ cudaError_t __cudaLaunchKernel(const void* function) {
   auto& [mutex, names] = KernelNames::instance();
   const std::scoped_lock lock(mutex);
   const auto found = std::ranges::find(names, function, &std::pair<const void*, const char*>::first);
-  const std::string name = text("kernel {}", found != names.end() ? found->second : "that was not registered");
+  const std::string name =
+      text("kernel {}", found != names.end() ? found->second : "that was not registered");
   return static_cast<cudaError_t>(unknown_call(name.c_str(), cudaErrorNotSupported));
 }
 
-CUresult cuInit(unsigned /*flags*/) { return CUresult(answer(__func__, [] { started(); })); }
+CUresult cuInit(unsigned /*flags*/) {
+  return CUresult(answer(__func__, [] { started(); }));
+}
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
-CUresult cuGetErrorString(CUresult code, const char** reason) { return *reason = reason_for(code), CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult code, const char** reason) {
+  return *reason = reason_for(code), CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGet(CUdevice* device, int index) {
   return CUresult(answer(__func__, [&] { card_of(index), *device = index; }));
@@ -267,7 +278,8 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 }
 
 // torch asks for the driver's log, which stays empty.
-CUresult cuLogsRegisterCallback(CUlogsCallback /*callback*/, void* /*data*/, CUlogsCallbackHandle* /*handle*/) {
+CUresult cuLogsRegisterCallback(CUlogsCallback /*callback*/, void* /*data*/,
+                                CUlogsCallbackHandle* /*handle*/) {
   return CUDA_SUCCESS;
 }
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle /*handle*/) { return CUDA_SUCCESS; }

@@ -63,15 +63,16 @@ void wait_for_card(int card);
 
 // memory.cpp
 
-/// The host cannot touch a card's memory, so its bytes lie at another address than the one that is handed out.
+/// The host cannot touch a card's memory, so its bytes lie at another address than the one that is handed
+/// out.
 struct Region {
   enum class Kind : std::uint8_t { allocated, mapped, pinned };
   Kind kind;
   std::size_t bytes;
   std::byte* contents;
-  int home;                          ///< The card that it lies on, or kHost.
-  std::shared_ptr<void> holding{};   ///< Its place in the machine's accounts.
-  std::uint32_t readers = 0;         ///< A bit for each card.
+  int home;                         ///< The card that it lies on, or kHost.
+  std::shared_ptr<void> holding{};  ///< Its place in the machine's accounts.
+  std::uint32_t readers = 0;        ///< A bit for each card.
   std::uint32_t writers = 0;
 };
 

@@ -15,7 +15,8 @@ namespace {
 /// kernels.cu moves 16 bytes at a time, except in pack().
 template <class T>
 T* aligned(T* address) {
-  cards::require(reinterpret_cast<std::uintptr_t>(address) % 16 == 0, cudaErrorMisalignedAddress, "misaligned address");
+  cards::require(reinterpret_cast<std::uintptr_t>(address) % 16 == 0, cudaErrorMisalignedAddress,
+                 "misaligned address");
   return address;
 }
 
@@ -24,7 +25,8 @@ T* aligned(T* address) {
 void pack(const PackArgs& args, cudaStream_t stream) {
   const cards::Kernel use("pack", stream);
   const std::int64_t size = size_of(args.dtype);
-  cpu::pack({args.dtype, use(args.to, args.padded * size), use(args.from, args.count * size), args.count, args.padded, args.add});
+  cpu::pack({args.dtype, use(args.to, args.padded * size), use(args.from, args.count * size), args.count,
+             args.padded, args.add});
 }
 
 void accumulate(const AccumulateArgs& args, cudaStream_t stream) {
@@ -49,8 +51,9 @@ void fold(const FoldArgs& args, cudaStream_t stream) {
 
 void decide(const DecideArgs& args, cudaStream_t stream) {
   const cards::Kernel use("decide", stream);
-  cpu::decide({use(args.control), args.parameters, use(args.squares, args.parameters), use(args.factors, args.parameters),
-               use(args.loss_scale), args.divisor, args.max_norm, args.dynamic_scale});
+  cpu::decide({use(args.control), args.parameters, use(args.squares, args.parameters),
+               use(args.factors, args.parameters), use(args.loss_scale), args.divisor, args.max_norm,
+               args.dynamic_scale});
 }
 
 void coefficients(const CoefficientArgs& args, cudaStream_t stream) {
@@ -67,7 +70,8 @@ void convert_master(const MasterArgs& args, cudaStream_t stream) {
   const bool reads = args.to_master;
   cpu::convert_master({args.dtype, kernel.use(args.weights, args.count * size_of(args.dtype), !reads),
                        kernel.use(args.residual, args.count * residual_size_of(args.dtype), !reads),
-                       static_cast<float*>(kernel.use(args.master, args.count * sizeof(float), reads)), args.count, reads});
+                       static_cast<float*>(kernel.use(args.master, args.count * sizeof(float), reads)),
+                       args.count, reads});
 }
 
 void update(const UpdateArgs& args, cudaStream_t stream) {
@@ -76,26 +80,30 @@ void update(const UpdateArgs& args, cudaStream_t stream) {
   const Segment* segments = use(args.segments, args.segment_count);
   const std::int64_t parameters =
       std::ranges::max(std::span(segments, args.segment_count), {}, &Segment::parameter).parameter + 1;
-  cpu::update({args.dtype, use(aligned(args.weights), args.count * size_of(args.dtype)),
-               use(aligned(args.residual), args.count * residual_size_of(args.dtype)), use(aligned(args.gradients), wide),
-               use(aligned(args.first), wide), use(aligned(args.second), wide), args.count, segments, args.segment_count,
-               use(args.coefficients, parameters)},
-              0, args.count);
+  cpu::update(
+      {args.dtype, use(aligned(args.weights), args.count * size_of(args.dtype)),
+       use(aligned(args.residual), args.count * residual_size_of(args.dtype)),
+       use(aligned(args.gradients), wide), use(aligned(args.first), wide), use(aligned(args.second), wide),
+       args.count, segments, args.segment_count, use(args.coefficients, parameters)},
+      0, args.count);
 }
 
 namespace {
 
 /// A matrix by columns, widened, and transposed if asked.
 template <class T>
-std::vector<Wide<T>> dense(const cards::Kernel& use, const void* data, cublasOperation_t op, std::int64_t rows,
-                           std::int64_t columns, std::int64_t leading) {
+std::vector<Wide<T>> dense(const cards::Kernel& use, const void* data, cublasOperation_t op,
+                           std::int64_t rows, std::int64_t columns, std::int64_t leading) {
   const bool plain = op == CUBLAS_OP_N;
-  cards::require(leading >= (plain ? rows : columns), CUBLAS_STATUS_INVALID_VALUE, "a leading dimension is too small");
+  cards::require(leading >= (plain ? rows : columns), CUBLAS_STATUS_INVALID_VALUE,
+                 "a leading dimension is too small");
   std::vector<Wide<T>> matrix(rows * columns);
   if (matrix.empty()) return matrix;
-  const T* from = use(static_cast<const T*>(data), plain ? (columns - 1) * leading + rows : (rows - 1) * leading + columns);
+  const T* from = use(static_cast<const T*>(data),
+                      plain ? (columns - 1) * leading + rows : (rows - 1) * leading + columns);
   for (std::int64_t j = 0; j < columns; ++j) {
-    for (std::int64_t i = 0; i < rows; ++i) matrix[i + j * rows] = widen(from[plain ? i + j * leading : j + i * leading]);
+    for (std::int64_t i = 0; i < rows; ++i)
+      matrix[i + j * rows] = widen(from[plain ? i + j * leading : j + i * leading]);
   }
   return matrix;
 }
@@ -106,21 +114,35 @@ std::vector<Wide<T>> dense(const cards::Kernel& use, const void* data, cublasOpe
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-cublasStatus_t cublasCreate(cublasHandle_t* handle) { return *handle = new cublasContext, CUBLAS_STATUS_SUCCESS; }
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  return *handle = new cublasContext, CUBLAS_STATUS_SUCCESS;
+}
 cublasStatus_t cublasDestroy(cublasHandle_t handle) { return delete handle, CUBLAS_STATUS_SUCCESS; }
-cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) { return handle->stream = stream, CUBLAS_STATUS_SUCCESS; }
-cublasStatus_t cublasSetWorkspace(cublasHandle_t /*handle*/, void* /*memory*/, std::size_t /*bytes*/) { return CUBLAS_STATUS_SUCCESS; }
-cublasStatus_t cublasSetMathMode(cublasHandle_t /*handle*/, cublasMath_t /*mode*/) { return CUBLAS_STATUS_SUCCESS; }
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+  return handle->stream = stream, CUBLAS_STATUS_SUCCESS;
+}
+cublasStatus_t cublasSetWorkspace(cublasHandle_t /*handle*/, void* /*memory*/, std::size_t /*bytes*/) {
+  return CUBLAS_STATUS_SUCCESS;
+}
+cublasStatus_t cublasSetMathMode(cublasHandle_t /*handle*/, cublasMath_t /*mode*/) {
+  return CUBLAS_STATUS_SUCCESS;
+}
 const char* cublasGetStatusString(cublasStatus_t status) { return cards::reason_for(status); }
 
-cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, std::int64_t m,
-                               std::int64_t n, std::int64_t k, const void* alpha, const void* a, cudaDataType type,
-                               std::int64_t lda, const void* b, cudaDataType type_b, std::int64_t ldb, const void* beta, void* c,
-                               cudaDataType type_c, std::int64_t ldc, cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
+cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
+                               std::int64_t m, std::int64_t n, std::int64_t k, const void* alpha,
+                               const void* a, cudaDataType type, std::int64_t lda, const void* b,
+                               cudaDataType type_b, std::int64_t ldb, const void* beta, void* c,
+                               cudaDataType type_c, std::int64_t ldc, cublasComputeType_t compute,
+                               cublasGemmAlgo_t /*algorithm*/) {
   using namespace shardline::kernels;
-  const DType dtype = type == CUDA_R_64F ? DType::f64 : type == CUDA_R_16BF ? DType::bf16 : type == CUDA_R_16F ? DType::f16 : DType::f32;
+  const DType dtype = type == CUDA_R_64F    ? DType::f64
+                      : type == CUDA_R_16BF ? DType::bf16
+                      : type == CUDA_R_16F  ? DType::f16
+                                            : DType::f32;
   return cublasStatus_t(cards::answer(__func__, [&] {
-    cards::require(type_b == type && type_c == type && compute == (type == CUDA_R_64F ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F),
+    cards::require(type_b == type && type_c == type &&
+                       compute == (type == CUDA_R_64F ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F),
                    CUBLAS_STATUS_NOT_SUPPORTED, "stand-in cards lack this mixture of types");
     cards::require(ldc >= m, CUBLAS_STATUS_INVALID_VALUE, "a leading dimension is too small");
     const cards::Kernel use("gemm", handle->stream);
@@ -135,7 +157,8 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a, cu
           for (std::int64_t i = 0; i < m; ++i) column[i] += left[i + l * m] * right[l + j * k];
         }
         T* to = use(static_cast<T*>(c) + j * ldc, m);
-        for (std::int64_t i = 0; i < m; ++i) to[i] = narrow<T>(scale * column[i] + (kept != 0 ? kept * widen(to[i]) : 0));
+        for (std::int64_t i = 0; i < m; ++i)
+          to[i] = narrow<T>(scale * column[i] + (kept != 0 ? kept * widen(to[i]) : 0));
       }
     });
   }));

@@ -38,7 +38,8 @@ struct Holding {
   std::uint64_t allocation;
   int card;
   std::int64_t bytes;
-  int descriptor = -1;  ///< If given, the holding ends when this file, whose inode is `allocation`, is closed.
+  int descriptor =
+      -1;  ///< If given, the holding ends when this file, whose inode is `allocation`, is closed.
   pid_t process = 0;
 };
 

@@ -61,7 +61,8 @@ void require_aligned(std::size_t number, const char* reason) {
 
 int home_at(const CUmemLocation& location) {
   if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) return card_of(location.id);
-  require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && location.id == 0, cudaErrorInvalidValue, "no such location");
+  require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && location.id == 0, cudaErrorInvalidValue,
+          "no such location");
   require(machine().host_allocations, cudaErrorNotSupported, "the system has no NUMA support");
   return kHost;
 }
@@ -73,7 +74,8 @@ Allocation& allocation_of(Mappings& all, CUmemGenericAllocationHandle handle) {
 
 Reservation& reservation_of(Mappings& all, CUdeviceptr address, std::size_t bytes) {
   auto found = all.reservations.upper_bound(address);
-  const bool inside = found != all.reservations.begin() && (--found, address + bytes <= found->first + found->second.bytes);
+  const bool inside =
+      found != all.reservations.begin() && (--found, address + bytes <= found->first + found->second.bytes);
   require(inside, cudaErrorInvalidValue, "the range is not reserved");
   return found->second;
 }
@@ -87,7 +89,9 @@ CUmemGenericAllocationHandle take_in(Mappings& all, Descriptor file) {
   require(trailer.home == kHost || device_of(trailer.home) >= 0, cudaErrorInvalidDevice,
           "the memory is on a card that this process does not see");
   const Holding account{status.st_ino, trailer.home, status.st_size - off_t{sizeof trailer}};
-  return all.allocations.emplace(machine().serial++, Allocation{std::move(file), trailer, account, hold(account)}).first->first;
+  return all.allocations
+      .emplace(machine().serial++, Allocation{std::move(file), trailer, account, hold(account)})
+      .first->first;
 }
 
 }  // namespace
@@ -103,18 +107,18 @@ CUresult cuMemGetAllocationGranularity(std::size_t* bytes, const CUmemAllocation
   return driver(__func__, [&](Mappings&) { home_at(properties->location), *bytes = kGranularity; });
 }
 
-CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes, const CUmemAllocationProp* properties,
-                     unsigned long long flags) {
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
+                     const CUmemAllocationProp* properties, unsigned long long flags) {
   return driver(__func__, [&](Mappings& all) {
-    require(bytes > 0 && flags == 0 && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED, cudaErrorInvalidValue,
-            "invalid argument");
+    require(bytes > 0 && flags == 0 && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED,
+            cudaErrorInvalidValue, "invalid argument");
     require_aligned(bytes, "the size is no multiple of the granularity");
     const Trailer trailer{home_at(properties->location),
                           (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0};
     Descriptor made(::memfd_create("stand-in card", MFD_CLOEXEC));
     const int file = made.get();
-    require(::pwrite(file, &trailer, sizeof trailer, static_cast<off_t>(bytes)) > 0, cudaErrorMemoryAllocation,
-            "out of memory");
+    require(::pwrite(file, &trailer, sizeof trailer, static_cast<off_t>(bytes)) > 0,
+            cudaErrorMemoryAllocation, "out of memory");
     *handle = take_in(all, std::move(made));
     static const auto* const nans = new std::vector<char>(kGranularity, -1);
     for (std::size_t at = 0; at < bytes; at += kGranularity)
@@ -130,28 +134,31 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
                                       CUmemAllocationHandleType type, unsigned long long /*flags*/) {
   return driver(__func__, [&](Mappings& all) {
     const Allocation& allocation = allocation_of(all, handle);
-    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && allocation.trailer.shareable, cudaErrorInvalidValue,
-            "the allocation was not made for this kind of handle");
+    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && allocation.trailer.shareable,
+            cudaErrorInvalidValue, "the allocation was not made for this kind of handle");
     Holding account = allocation.account;
     account.descriptor = *static_cast<int*>(descriptor) = ::fcntl(allocation.file.get(), F_DUPFD_CLOEXEC, 0);
-    require(account.descriptor >= 0 && machine().hold(account), cudaErrorMemoryAllocation, "out of descriptors");
+    require(account.descriptor >= 0 && machine().hold(account), cudaErrorMemoryAllocation,
+            "out of descriptors");
   });
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
                                         CUmemAllocationHandleType type) {
   return driver(__func__, [&](Mappings& all) {
-    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, cudaErrorNotSupported, "no such kind of handle");
+    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, cudaErrorNotSupported,
+            "no such kind of handle");
     const auto file = static_cast<int>(reinterpret_cast<std::uintptr_t>(descriptor));
     *handle = take_in(all, Descriptor(::fcntl(file, F_DUPFD_CLOEXEC, 0)));
   });
 }
 
-CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_t alignment, CUdeviceptr /*hint*/,
-                             unsigned long long flags) {
+CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_t alignment,
+                             CUdeviceptr /*hint*/, unsigned long long flags) {
   return driver(__func__, [&](Mappings& all) {
-    require(bytes > 0 && bytes % ::sysconf(_SC_PAGESIZE) == 0 && (alignment & (alignment - 1)) == 0 && flags == 0,
-            cudaErrorInvalidValue, "the size is not of whole pages, or the alignment is no power of two");
+    require(
+        bytes > 0 && bytes % ::sysconf(_SC_PAGESIZE) == 0 && (alignment & (alignment - 1)) == 0 && flags == 0,
+        cudaErrorInvalidValue, "the size is not of whole pages, or the alignment is no power of two");
     alignment = std::max(alignment, kGranularity);
     std::byte* start = reserve_twice(bytes + alignment);
     *address = (reinterpret_cast<CUdeviceptr>(start) + alignment - 1) / alignment * alignment;
@@ -162,14 +169,15 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_
 CUresult cuMemAddressFree(CUdeviceptr address, std::size_t bytes) {
   return driver(__func__, [&](Mappings& all) {
     const Reservation range = reservation_of(all, address, bytes);
-    require(range.bytes == bytes && range.mapped == 0, cudaErrorInvalidValue, "the range is a part, or still mapped");
+    require(range.bytes == bytes && range.mapped == 0, cudaErrorInvalidValue,
+            "the range is a part, or still mapped");
     ::munmap(range.start, range.span);
     all.reservations.erase(address);
   });
 }
 
-CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
-                  unsigned long long flags) {
+CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
   return driver(__func__, [&](Mappings& all) {
     const Allocation& allocation = allocation_of(all, handle);
     require_aligned(address | bytes, "the address or the size is no multiple of the granularity");
@@ -177,9 +185,11 @@ CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t offset, CU
             cudaErrorInvalidValue, "the offset is not zero, or the size is not within the allocation's");
     Reservation& range = reservation_of(all, address, bytes);
     std::byte* contents = pointer(address) + range.bytes;
-    add_region(pointer(address), {Region::Kind::mapped, bytes, contents, allocation.trailer.home, allocation.holding});
+    add_region(pointer(address),
+               {Region::Kind::mapped, bytes, contents, allocation.trailer.home, allocation.holding});
     range.mapped += bytes;
-    require(::mmap(contents, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, allocation.file.get(), 0) != MAP_FAILED,
+    require(::mmap(contents, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, allocation.file.get(),
+                   0) != MAP_FAILED,
             cudaErrorMemoryAllocation, "out of mappings");
   });
 }
@@ -188,21 +198,27 @@ CUresult cuMemUnmap(CUdeviceptr address, std::size_t bytes) {
   return driver(__func__, [&](Mappings& all) {
     Reservation& range = reservation_of(all, address, bytes);
     edit_regions(pointer(address), bytes, [](Region& region) {
-      return ::mmap(region.contents, region.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
+      return ::mmap(region.contents, region.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1,
+                    0) != MAP_FAILED;
     });
     range.mapped -= bytes;
   });
 }
 
-CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* rights, std::size_t count) {
+CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* rights,
+                        std::size_t count) {
   return driver(__func__, [&](Mappings&) {
     for (const CUmemAccessDesc& right : std::span(rights, count)) {
-      require(right.location.type == CU_MEM_LOCATION_TYPE_DEVICE, cudaErrorNotSupported, "only cards can be given access");
+      require(right.location.type == CU_MEM_LOCATION_TYPE_DEVICE, cudaErrorNotSupported,
+              "only cards can be given access");
       const int card = card_of(right.location.id);
-      const auto set = [card](std::uint32_t& cards, bool may) { cards = may ? cards | 1U << card : cards & ~(1U << card); };
+      const auto set = [card](std::uint32_t& cards, bool may) {
+        cards = may ? cards | 1U << card : cards & ~(1U << card);
+      };
       edit_regions(pointer(address), bytes, [&](Region& region) {
         if (region.home != card && region.home != kHost && !machine().peer_access)
-          throw Refusal(cudaErrorInvalidDevice, text("card {} has no peer access to card {}", card, region.home));
+          throw Refusal(cudaErrorInvalidDevice,
+                        text("card {} has no peer access to card {}", card, region.home));
         set(region.readers, right.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE);
         set(region.writers, right.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
         return false;

@@ -32,8 +32,12 @@ std::vector<Region> parts_of(const void* address, std::size_t bytes) {
   const std::scoped_lock lock(regions().mutex);
   auto at = regions().all.upper_bound(next);
   if (at == regions().all.begin()) return parts;
-  for (--at; at != regions().all.end() && at->first <= next && next < std::min(end, at->first + at->second.bytes); ++at) {
-    if (!parts.empty() && (parts.back().kind != Region::Kind::mapped || at->second.kind != Region::Kind::mapped)) break;
+  for (--at;
+       at != regions().all.end() && at->first <= next && next < std::min(end, at->first + at->second.bytes);
+       ++at) {
+    if (!parts.empty() &&
+        (parts.back().kind != Region::Kind::mapped || at->second.kind != Region::Kind::mapped))
+      break;
     Region& part = parts.emplace_back(at->second);
     part.contents += next - at->first;
     part.bytes = std::min(end, at->first + at->second.bytes) - next;
@@ -92,8 +96,13 @@ void pin(void* address, std::size_t bytes, bool writable, const std::shared_ptr<
   current_card();
   auto* contents = static_cast<std::byte*>(address);
   const auto holding = hold({machine().serial++, kHost, static_cast<std::int64_t>(bytes)});
-  add_region(address, {Region::Kind::pinned, bytes, contents, kHost, {nullptr, [holding, memory](void*) {}},
-                       kAllCards, writable ? kAllCards : 0});
+  add_region(address, {Region::Kind::pinned,
+                       bytes,
+                       contents,
+                       kHost,
+                       {nullptr, [holding, memory](void*) {}},
+                       kAllCards,
+                       writable ? kAllCards : 0});
 }
 
 /// Freeing waits for the card.
@@ -102,7 +111,8 @@ void remove(const void* address, Region::Kind kind, int code) {
   if (address == nullptr) return;
   const std::scoped_lock lock(regions().mutex);
   const auto found = regions().all.find(static_cast<const std::byte*>(address));
-  require(found != regions().all.end() && found->second.kind == kind, code, "nothing of this kind begins there");
+  require(found != regions().all.end() && found->second.kind == kind, code,
+          "nothing of this kind begins there");
   regions().all.erase(found);
 }
 
@@ -121,11 +131,12 @@ std::byte* reserve_twice(std::size_t bytes) {
 
 void add_region(const void* address, Region region) {
   const auto* begin = static_cast<const std::byte*>(address);
-  const int code = region.kind == Region::Kind::pinned ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue;
+  const int code =
+      region.kind == Region::Kind::pinned ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue;
   const std::scoped_lock lock(regions().mutex);
   const auto after = regions().all.lower_bound(begin + region.bytes);
-  require(after == regions().all.begin() || std::prev(after)->first + std::prev(after)->second.bytes <= begin, code,
-          "a part of the range is mapped already");
+  require(after == regions().all.begin() || std::prev(after)->first + std::prev(after)->second.bytes <= begin,
+          code, "a part of the range is mapped already");
   regions().all.emplace(begin, std::move(region));
 }
 
@@ -134,9 +145,12 @@ void edit_regions(const void* address, std::size_t bytes, const std::function<bo
   const std::scoped_lock lock(regions().mutex);
   auto& all = regions().all;
   const std::byte* end = begin;
-  while (end < begin + bytes && all.contains(end) && all.at(end).kind == Region::Kind::mapped) end += all.at(end).bytes;
-  require(bytes > 0 && end == begin + bytes, cudaErrorInvalidValue, "the range is not made of whole mappings");
-  for (auto at = all.find(begin); at != all.end() && at->first < end;) at = visit(at->second) ? all.erase(at) : ++at;
+  while (end < begin + bytes && all.contains(end) && all.at(end).kind == Region::Kind::mapped)
+    end += all.at(end).bytes;
+  require(bytes > 0 && end == begin + bytes, cudaErrorInvalidValue,
+          "the range is not made of whole mappings");
+  for (auto at = all.find(begin); at != all.end() && at->first < end;)
+    at = visit(at->second) ? all.erase(at) : ++at;
 }
 
 int home_of(const void* address) {
@@ -155,8 +169,9 @@ void count_moved(int from, int to, std::size_t bytes) {
 Kernel::Kernel(std::string name, cudaStream_t stream) : Kernel(std::move(name), catch_up(stream)) {
   ++machine().counts.kernels;
   if (card_ == current_card()) return;
-  throw Refusal(cudaErrorInvalidResourceHandle,
-                text("{} was launched on a stream of card {} while card {} was current", name_, card_, current_card()));
+  throw Refusal(
+      cudaErrorInvalidResourceHandle,
+      text("{} was launched on a stream of card {} while card {} was current", name_, card_, current_card()));
 }
 
 void* Kernel::use(const void* address, std::size_t bytes, bool writes) const try {
@@ -189,16 +204,19 @@ cudaError_t cudaMalloc(void** address, std::size_t bytes) {
     const auto holding = hold({machine().serial++, card, static_cast<std::int64_t>(size)});
     std::byte* range = reserve_twice(size);
     const std::shared_ptr<void> memory(range, [holding, size](void* start) { ::munmap(start, 2 * size); });
-    require(::mprotect(range + size, size, PROT_READ | PROT_WRITE) == 0, cudaErrorMemoryAllocation, "out of memory");
+    require(::mprotect(range + size, size, PROT_READ | PROT_WRITE) == 0, cudaErrorMemoryAllocation,
+            "out of memory");
     ::madvise(range + size, size, MADV_HUGEPAGE);
     std::memset(range + size, 0xff, size);  // NaN in every floating type
-    add_region(*address = range, {Region::Kind::allocated, bytes, range + size, card, memory, 1U << card, 1U << card});
+    add_region(*address = range,
+               {Region::Kind::allocated, bytes, range + size, card, memory, 1U << card, 1U << card});
   });
 }
 
 cudaError_t cudaFree(void* address) {
   return runtime(__func__, [&] {
-    address != nullptr ? remove(address, Region::Kind::allocated, cudaErrorInvalidValue) : void(current_card());
+    address != nullptr ? remove(address, Region::Kind::allocated, cudaErrorInvalidValue)
+                       : void(current_card());
   });
 }
 
@@ -243,7 +261,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
     machine();
     const int home = home_of(address);
     *attributes = {};
-    attributes->type = home < 0 ? cudaMemoryTypeUnregistered : home == kHost ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->type = home < 0        ? cudaMemoryTypeUnregistered
+                       : home == kHost ? cudaMemoryTypeHost
+                                       : cudaMemoryTypeDevice;
     attributes->device = home == kHost ? 0 : device_of(home);
     attributes->devicePointer = home >= 0 ? const_cast<void*>(address) : nullptr;
     attributes->hostPointer = home < 0 || home == kHost ? const_cast<void*>(address) : nullptr;
@@ -251,7 +271,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 // With unified addressing, the pointers tell the direction.
-cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
   return runtime(__func__, [&] { copy(to, from, bytes, stream); });
 }
 
@@ -266,10 +287,13 @@ cudaError_t cudaMemcpy(void* to, const void* from, std::size_t bytes, cudaMemcpy
 
 cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t stream) {
   return runtime(__func__, [&] {
-    if (void* contents = Kernel("memset", catch_up(stream)).use(to, bytes, true)) std::memset(contents, value, bytes);
+    if (void* contents = Kernel("memset", catch_up(stream)).use(to, bytes, true))
+      std::memset(contents, value, bytes);
   });
 }
-cudaError_t cudaMemset(void* to, int value, std::size_t bytes) { return cudaMemsetAsync(to, value, bytes, nullptr); }
+cudaError_t cudaMemset(void* to, int value, std::size_t bytes) {
+  return cudaMemsetAsync(to, value, bytes, nullptr);
+}
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -41,9 +41,11 @@ struct Direction {
     const Message& message = *messages.front();
     if (sends && position == 0) header = {}, message.call.copy(header.data(), header.size() - 1);
     const bool in_header = position < header.size();
-    void* next = in_header ? static_cast<void*>(header.data() + position) : message.data + (position - header.size());
+    void* next =
+        in_header ? static_cast<void*>(header.data() + position) : message.data + (position - header.size());
     const std::size_t rest = header.size() + (in_header ? 0 : message.bytes) - position;
-    const ssize_t moved = sends ? ::send(socket, next, rest, MSG_DONTWAIT | MSG_NOSIGNAL) : ::recv(socket, next, rest, MSG_DONTWAIT);
+    const ssize_t moved = sends ? ::send(socket, next, rest, MSG_DONTWAIT | MSG_NOSIGNAL)
+                                : ::recv(socket, next, rest, MSG_DONTWAIT);
     if (moved <= 0) return moved < 0 && (errno == EAGAIN || errno == EINTR);
     position += moved;
     if (position == header.size() && message.call != header.data())
@@ -81,7 +83,8 @@ void Mesh::enqueue(std::function<void()> work, std::promise<void> done) {
 void Mesh::launch(Exchange exchange, Pending after, std::promise<void> done) {
   const auto work = [this, exchange = std::move(exchange), after = std::move(after)] {
     for (const auto& earlier : after) {
-      while (earlier.wait_for(std::chrono::milliseconds(kMillisecondsToNotice)) != std::future_status::ready) pause();
+      while (earlier.wait_for(std::chrono::milliseconds(kMillisecondsToNotice)) != std::future_status::ready)
+        pause();
     }
     try {
       run(exchange);
@@ -115,20 +118,27 @@ void Mesh::pause() const {
 }
 
 void Mesh::connect() {
-  const auto open = [](int flags) { return Descriptor(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0)); };
+  const auto open = [](int flags) {
+    return Descriptor(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
+  };
   const sockaddr_un own = address_of(name, rank);
   const Descriptor listener = open(SOCK_NONBLOCK);
-  if (::bind(listener.get(), reinterpret_cast<const sockaddr*>(&own), sizeof own) != 0 || ::listen(listener.get(), size) != 0) {
+  if (::bind(listener.get(), reinterpret_cast<const sockaddr*>(&own), sizeof own) != 0 ||
+      ::listen(listener.get(), size) != 0) {
     mistake_ = "two processes joined as the same rank";
     return;
   }
-  const Greeting mine{rank, size, card, std::hash<std::string>()(shardline::process_variable("NCCL_HOSTID").value_or(""))};
+  const Greeting mine{rank, size, card,
+                      std::hash<std::string>()(shardline::process_variable("NCCL_HOSTID").value_or(""))};
   for (int other = 0; other < size; ++other) {
     if (other == rank) continue;
     Descriptor socket = other < rank ? open(0) : Descriptor();
     const sockaddr_un theirs = address_of(name, other);
-    while (other < rank && ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&theirs), sizeof theirs) != 0) pause();
-    while (!socket && !(socket = Descriptor(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC)))) pause();
+    while (other < rank &&
+           ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&theirs), sizeof theirs) != 0)
+      pause();
+    while (!socket && !(socket = Descriptor(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC))))
+      pause();
     Greeting peer{};
     ::send(socket.get(), &mine, sizeof mine, MSG_NOSIGNAL);
     while (::recv(socket.get(), &peer, sizeof peer, MSG_DONTWAIT) != sizeof peer) pause();
@@ -150,9 +160,10 @@ void Mesh::run(const Exchange& exchange) {
     directions[2 * send.peer].messages.push_back(&send);
     count_moved(card, cards_[send.peer], send.bytes);
   }
-  for (const Message& receive : exchange.receives) directions[2 * receive.peer + 1].messages.push_back(&receive);
-  for (auto &from = directions[2 * rank].messages, &to = directions[2 * rank + 1].messages; !from.empty() || !to.empty();
-       from.pop_front(), to.pop_front()) {
+  for (const Message& receive : exchange.receives)
+    directions[2 * receive.peer + 1].messages.push_back(&receive);
+  for (auto &from = directions[2 * rank].messages, &to = directions[2 * rank + 1].messages;
+       !from.empty() || !to.empty(); from.pop_front(), to.pop_front()) {
     if (from.empty() || to.empty() || from.front()->call != to.front()->call)
       throw std::invalid_argument("sends to itself are not its receives");
     if (to.front()->bytes > 0) std::memmove(to.front()->data, from.front()->data, to.front()->bytes);

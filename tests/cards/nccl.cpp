@@ -42,7 +42,9 @@ ncclResult_t nccl(const char* call, const std::function<void()>& body) {
   if (code == 0) return ncclSuccess;
   last_reason = reason_for(code);
   const bool own = code == ncclInvalidUsage || code == ncclInvalidArgument;
-  const ncclResult_t result = own ? ncclResult_t(code) : code == cudaErrorIllegalAddress ? ncclInvalidArgument : ncclUnhandledCudaError;
+  const ncclResult_t result = own                               ? ncclResult_t(code)
+                              : code == cudaErrorIllegalAddress ? ncclInvalidArgument
+                                                                : ncclUnhandledCudaError;
   if (group_depth > 0 && group_error == ncclSuccess) group_error = result;
   return result;
 }
@@ -115,8 +117,8 @@ class Call {
   Call(const char* name, ncclComm_t comm, cudaStream_t stream, std::size_t count, ncclDataType_t type)
       : comm_(comm), mesh_(mesh_of(comm)), name_(name), count_(count), type_(type) {
     with_element(type, [&](auto element) { bytes = count * sizeof element; });
-    require(mesh_->joined().wait_for(std::chrono::seconds(0)) == std::future_status::ready, ncclInvalidArgument,
-            "the communicator is not ready");
+    require(mesh_->joined().wait_for(std::chrono::seconds(0)) == std::future_status::ready,
+            ncclInvalidArgument, "the communicator is not ready");
     require(card_of(stream) == mesh_->card, ncclInvalidArgument, "the stream is of another card");
     auto found = std::ranges::find(grouped, comm, &std::pair<ncclComm_t, Launch>::first);
     if (found == grouped.end()) found = grouped.insert(found, {comm, {stream}});
@@ -131,7 +133,8 @@ class Call {
   /// The contents of a buffer of `parts` times the count. NCCL's own check of a pointer is the first here.
   [[nodiscard]] std::byte* buffer(const void* address, int parts, bool writes) const {
     if (const int home = home_of(address); bytes > 0 && home != mesh_->card && home != kHost && home >= 0)
-      throw Refusal(ncclInvalidArgument, text("the buffer is on card {}, and the communicator on card {}", home, mesh_->card));
+      throw Refusal(ncclInvalidArgument,
+                    text("the buffer is on card {}, and the communicator on card {}", home, mesh_->card));
     require(address != nullptr || bytes == 0, ncclInvalidArgument, "the buffer is null");
     return static_cast<std::byte*>(Kernel(name_, mesh_->card).use(address, parts * bytes, writes));
   }
@@ -155,8 +158,12 @@ class Call {
   }
 
   /// Null sends only the label.
-  void send(int peer, std::byte* data) const { exchange_->sends.push_back({peer, label, data, data ? bytes : 0}); }
-  void receive(int peer, std::byte* data) const { exchange_->receives.push_back({peer, label, data, data ? bytes : 0}); }
+  void send(int peer, std::byte* data) const {
+    exchange_->sends.push_back({peer, label, data, data ? bytes : 0});
+  }
+  void receive(int peer, std::byte* data) const {
+    exchange_->receives.push_back({peer, label, data, data ? bytes : 0});
+  }
 
   void with_all(const std::function<std::byte*(int)>& to, const std::function<std::byte*(int)>& from) const {
     connect(name_);
@@ -178,7 +185,8 @@ class Call {
     if (result == nullptr) return;
     exchange_->then.emplace_back([=, type = type_, count = count_, ranks = size()] {
       with_element(type, [&]<class T>(T) {
-        reduce(reinterpret_cast<T*>(result), reinterpret_cast<const T*>(terms.get()), count, ranks, op, factor);
+        reduce(reinterpret_cast<T*>(result), reinterpret_cast<const T*>(terms.get()), count, ranks, op,
+               factor);
       });
     });
   }
@@ -221,7 +229,8 @@ void launch(ncclComm_t comm, Launch& launch) {
   comm->launched = {ended};
 }
 
-ncclResult_t join(const char* call, ncclComm_t* comm, const std::string& name, int rank, int size, int card, bool blocking) {
+ncclResult_t join(const char* call, ncclComm_t* comm, const std::string& name, int rank, int size, int card,
+                  bool blocking) {
   const ncclResult_t result = nccl(call, [&] {
     require(rank >= 0 && rank < size, ncclInvalidArgument, "no such rank");
     const auto mesh = std::make_shared<Mesh>(name, rank, size, card >= 0 ? card : current_card());
@@ -255,16 +264,18 @@ ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE,
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_reason; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  constexpr std::array kNames{"no error", "unhandled cuda error", "unhandled system error", "internal error",
-                              "invalid argument", "invalid usage"};
+  constexpr std::array kNames{"no error",       "unhandled cuda error", "unhandled system error",
+                              "internal error", "invalid argument",     "invalid usage"};
   return result < kNames.size() ? kNames.at(result) : "in progress";
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  return nccl(__func__, [&] { *id = {}, std::to_string(machine().serial++).copy(id->internal, sizeof id->internal); });
+  return nccl(__func__,
+              [&] { *id = {}, std::to_string(machine().serial++).copy(id->internal, sizeof id->internal); });
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
   return join(__func__, comm, id.internal, rank, size, -1, config == nullptr || config->blocking != 0);
 }
 
@@ -285,7 +296,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* part
     Exchange exchange;
     for (int peer = 0; peer < mesh->size; ++peer) {
       exchange.sends.push_back({peer, "ncclCommSplit", reinterpret_cast<std::byte*>(&own), sizeof own});
-      exchange.receives.push_back({peer, "ncclCommSplit", reinterpret_cast<std::byte*>(&all[peer]), sizeof own});
+      exchange.receives.push_back(
+          {peer, "ncclCommSplit", reinterpret_cast<std::byte*>(&all[peer]), sizeof own});
     }
     std::promise<void> done;
     const std::future<void> ended = done.get_future();
@@ -323,16 +335,22 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     for (const auto& done : comm->blocking ? comm->launched : Pending()) done.wait();
   });
 }
-ncclResult_t ncclCommDestroy(ncclComm_t comm) { return nccl(__func__, [&] { end(comm, false); }); }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return nccl(__func__, [&] { end(comm, true); }); }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return nccl(__func__, [&] { end(comm, false); });
+}
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return nccl(__func__, [&] { end(comm, true); });
+}
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
   return nccl(__func__, [&] {
     mesh_of(comm);
-    require(residence == ncclScalarHostImmediate, ncclInvalidUsage, "stand-in cards take the scalar from the host");
+    require(residence == ncclScalarHostImmediate, ncclInvalidUsage,
+            "stand-in cards take the scalar from the host");
     *op = ncclRedOp_t(ncclNumOps + comm->factors.size());
-    with_element(type, [&]<class T>(T) { comm->factors.emplace_back(type, value_of(*static_cast<T*>(scalar))); });
+    with_element(type,
+                 [&]<class T>(T) { comm->factors.emplace_back(type, value_of(*static_cast<T*>(scalar))); });
   });
 }
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t /*op*/, ncclComm_t /*comm*/) { return ncclSuccess; }
@@ -347,11 +365,12 @@ ncclResult_t ncclGroupEnd() {
   const ncclResult_t result = nccl(__func__, [&] {
     for (auto& [comm, each] : launches) launch(comm, each);
   });
-  return result == ncclSuccess && !launches.empty() && !launches.front().first->blocking ? ncclInProgress : result;
+  return result == ncclSuccess && !launches.empty() && !launches.front().first->blocking ? ncclInProgress
+                                                                                         : result;
 }
 
-ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t comm,
-                           cudaStream_t stream) {
+ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
   return collective(__func__, comm, stream, count, type, [&](Call& call) {
     std::byte* own = call.buffer(from, 1, false);
     std::byte* whole = call.buffer(to, call.size(), true);
@@ -360,8 +379,8 @@ ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDa
   });
 }
 
-ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
-                               ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return collective(__func__, comm, stream, count, type, [&](Call& call) {
     std::byte* whole = call.buffer(from, call.size(), false);
     std::byte* own = call.buffer(to, 1, true);
@@ -380,8 +399,8 @@ ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDa
   });
 }
 
-ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
-                        ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
   return collective(__func__, comm, stream, count, type, [&](Call& call) {
     call.set_root(root);
     std::byte* own = call.buffer(from, 1, false);
@@ -400,12 +419,13 @@ ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDa
   });
 }
 
-ncclResult_t ncclBcast(void* buffer, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclBcast(void* buffer, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
   return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
-ncclResult_t ncclGather(const void* from, void* to, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                        cudaStream_t stream) {
+ncclResult_t ncclGather(const void* from, void* to, std::size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
   return collective(__func__, comm, stream, count, type, [&](Call& call) {
     call.set_root(root);
     std::byte* own = call.buffer(from, 1, false);
@@ -420,7 +440,8 @@ ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t count, ncclDat
   return collective(__func__, comm, stream, count, type, [&](Call& call) {
     std::byte* sent = call.buffer(from, call.size(), false);
     std::byte* received = call.buffer(to, call.size(), true);
-    call.with_all([&](int peer) { return sent + peer * call.bytes; }, [&](int peer) { return received + peer * call.bytes; });
+    call.with_all([&](int peer) { return sent + peer * call.bytes; },
+                  [&](int peer) { return received + peer * call.bytes; });
   });
 }
 
@@ -433,7 +454,8 @@ ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, 
   });
 }
 
-ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   return collective("ncclSend or ncclRecv", comm, stream, count, type, [&](Call& call) {
     require(peer >= 0 && peer < call.size(), ncclInvalidArgument, "no such rank");
     call.connect(text("from {}", peer));

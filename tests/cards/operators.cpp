@@ -25,9 +25,10 @@ constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
 
 /// What a kernel does is hidden from autograd, autocast, dispatch modes and the engine's hook.
 struct Unseen {
-  c10::impl::ForceDispatchKeyGuard keys{
-      c10::default_included_set, c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
-                                     c10::DispatchKeySet(c10::DispatchKey::DeferredInit)};
+  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set,
+                                        c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                            c10::autocast_dispatch_keyset |
+                                            c10::DispatchKeySet(c10::DispatchKey::DeferredInit)};
 };
 
 /// One kernel on a device's current stream, and the CPU tensors that it works on.
@@ -40,19 +41,26 @@ class Aliases {
     if (!tensor.is_cuda()) return tensor;
     const c10::Storage& storage = tensor.storage();
     const std::size_t offset = tensor.storage_offset() * tensor.itemsize();
-    const std::size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+    const std::size_t bytes =
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
     // As in a real kernel, only a write asks for a mutable pointer.
     const void* address = bytes == 0 ? nullptr : writes ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
     auto* contents = static_cast<std::byte*>(kernel_.use(address, bytes, writes));
-    auto known = std::ranges::find(all_, tensor.unsafeGetTensorImpl(), [](const Alias& each) { return each.real.unsafeGetTensorImpl(); });
+    auto known = std::ranges::find(all_, tensor.unsafeGetTensorImpl(),
+                                   [](const Alias& each) { return each.real.unsafeGetTensorImpl(); });
     if (known == all_.end()) {
-      c10::Storage& shared = storages_[bytes > 0 ? static_cast<void*>(storage.unsafeGetStorageImpl()) : tensor.unsafeGetTensorImpl()];
+      c10::Storage& shared = storages_[bytes > 0 ? static_cast<void*>(storage.unsafeGetStorageImpl())
+                                                 : tensor.unsafeGetTensorImpl()];
       if (!shared) {
-        shared = {{}, bytes > 0 ? storage.nbytes() : 0, c10::DataPtr(bytes > 0 ? contents - offset : nullptr, c10::kCPU),
-                  c10::GetDefaultCPUAllocator(), true};
+        shared = {{},
+                  bytes > 0 ? storage.nbytes() : 0,
+                  c10::DataPtr(bytes > 0 ? contents - offset : nullptr, c10::kCPU),
+                  c10::GetDefaultCPUAllocator(),
+                  true};
       }
       Tensor alias = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(shared), kCpu, tensor.dtype());
-      alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), bytes > 0 ? tensor.storage_offset() : 0);
+      alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                         bytes > 0 ? tensor.storage_offset() : 0);
       alias._set_conj(tensor.is_conj());
       alias._set_neg(tensor.is_neg());
       known = all_.insert(known, {tensor, alias, contents});
@@ -73,10 +81,13 @@ class Aliases {
   }
 
   Tensor on_card(const Tensor& result) {
-    const auto known = std::ranges::find_if(all_, [&](const Alias& each) { return each.alias.is_same(result); });
+    const auto known =
+        std::ranges::find_if(all_, [&](const Alias& each) { return each.alias.is_same(result); });
     if (known != all_.end()) return known->real;
     const Tensor dense = result.is_non_overlapping_and_dense() ? result : result.contiguous();
-    return fill(at::empty_strided(dense.sizes(), dense.strides(), dense.options().device(guard_.current_device())), dense);
+    return fill(
+        at::empty_strided(dense.sizes(), dense.strides(), dense.options().device(guard_.current_device())),
+        dense);
   }
 
  private:
@@ -89,7 +100,9 @@ class Aliases {
 
   /// Both are dense, with the same strides.
   Tensor fill(const Tensor& real, const Tensor& values) {
-    if (real.numel() > 0) std::memcpy(kernel_.use(real.mutable_data_ptr(), real.nbytes(), true), values.const_data_ptr(), real.nbytes());
+    if (real.numel() > 0)
+      std::memcpy(kernel_.use(real.mutable_data_ptr(), real.nbytes(), true), values.const_data_ptr(),
+                  real.nbytes());
     return real;
   }
 
@@ -111,14 +124,16 @@ IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&
 c10::Device common_device(const c10::FunctionSchema& schema, const std::vector<IValue>& arguments) {
   std::optional<c10::Device> common;
   const auto meet = [&](c10::Device device) {
-    TORCH_CHECK(common.value_or(device) == device, "Expected all tensors to be on the same device, but found at least two devices, ",
+    TORCH_CHECK(common.value_or(device) == device,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
                 common.value(), " and ", device, ", in ", schema.name());
     common = device;
   };
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isDevice() && arguments[i].toDevice().has_index()) meet(arguments[i].toDevice());
     map_tensors(arguments[i], [&](const Tensor& tensor) {
-      if (!tensor.is_cpu() || (tensor.dim() > 0 && schema.arguments()[i].name() != "indices")) meet(tensor.device());
+      if (!tensor.is_cpu() || (tensor.dim() > 0 && schema.arguments()[i].name() != "indices"))
+        meet(tensor.device());
       return tensor;
     });
   }
@@ -139,8 +154,8 @@ auto draw_from(at::Generator generator) {
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Unseen unseen;
   const c10::FunctionSchema& schema = op.schema();
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "stand-in cards lack ",
-                              schema.name(), ", which has no kernel for the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              "stand-in cards lack ", schema.name(), ", which has no kernel for the CPU");
   const std::vector<IValue> arguments = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = common_device(schema, arguments);
   Aliases aliases(schema.name(), device);
@@ -148,15 +163,18 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   bool to_float = false;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-    IValue& value = stack->emplace_back(
-        map_tensors(arguments[i], [&](const Tensor& tensor) { return aliases.of(tensor, alias != nullptr && alias->isWrite()); }));
+    IValue& value = stack->emplace_back(map_tensors(arguments[i], [&](const Tensor& tensor) {
+      return aliases.of(tensor, alias != nullptr && alias->isWrite());
+    }));
     if (value.isDevice()) value = c10::Device(c10::kCPU);
     if (value.isGenerator()) generator = std::exchange(value, {}).toGenerator();
     // Only CUDA's softmax widens as it reads.
     if (schema.arguments()[i].name() == "half_to_float") to_float = std::exchange(value, false).toBool();
   }
-  if (IValue& first = *(stack->end() - std::ssize(arguments)); to_float) first = first.toTensor().to(c10::kFloat);
-  TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator, in ", schema.name());
+  if (IValue& first = *(stack->end() - std::ssize(arguments)); to_float)
+    first = first.toTensor().to(c10::kFloat);
+  TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator, in ",
+              schema.name());
   if (op.hasTag(at::Tag::nondeterministic_seeded)) {
     const auto drawing = draw_from(generator);
     op.redispatchBoxed(kCpu, stack);
@@ -194,7 +212,9 @@ void decompose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 using Bias = std::optional<Tensor>;
 
-Tensor biased(const Tensor& gates, const Bias& bias) { return bias && bias->defined() ? gates.add(*bias) : gates; }
+Tensor biased(const Tensor& gates, const Bias& bias) {
+  return bias && bias->defined() ? gates.add(*bias) : gates;
+}
 
 // The last result of both cells is a workspace for CUDA's backward, in whose place autograd follows these.
 std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input, const Tensor& hidden, const Tensor& cell,
@@ -217,9 +237,16 @@ struct Silence final : c10::WarningHandler {
 };
 
 bool install() {
-  const std::set<std::string> kept{"aten::empty", "aten::empty_strided", "aten::resize_", "aten::set_",
-                                   "aten::record_stream", "aten::is_set_to", "aten::_local_scalar_dense",
-                                   "aten::is_pinned", "aten::_pin_memory", "aten::_efficientzerotensor"};
+  const std::set<std::string> kept{"aten::empty",
+                                   "aten::empty_strided",
+                                   "aten::resize_",
+                                   "aten::set_",
+                                   "aten::record_stream",
+                                   "aten::is_set_to",
+                                   "aten::_local_scalar_dense",
+                                   "aten::is_pinned",
+                                   "aten::_pin_memory",
+                                   "aten::_efficientzerotensor"};
   // These have no CUDA kernel of their own, but would choose one that the CPU lacks.
   const std::set<std::string> also{"aten::convolution", "aten::convolution_backward"};
   Silence silence;  // torch warns when a kernel is replaced
@@ -228,9 +255,12 @@ bool install() {
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
     if (!op || !name.name.starts_with("aten::") || kept.contains(name.name)) continue;
-    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && !(also.contains(name.name) && name.overload_name.empty())) continue;
+    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
+        !(also.contains(name.name) && name.overload_name.empty()))
+      continue;
     const auto& results = op->schema().returns();
-    if (!results.empty() && results[0].alias_info() != nullptr && !results[0].alias_info()->isWrite()) continue;  // a view
+    if (!results.empty() && results[0].alias_info() != nullptr && !results[0].alias_info()->isWrite())
+      continue;  // a view
     aten->impl(c10::toString(name).c_str(), name.name.starts_with("aten::_foreach_")
                                                 ? torch::CppFunction::makeFromBoxedFunction<&run_in_a_loop>()
                                                 : torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());

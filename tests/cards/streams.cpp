@@ -38,8 +38,10 @@ auto with_point(const void* handle, const Visit& visit) {
   const bool is_default = handle == nullptr || handle == cudaStreamLegacy || handle == cudaStreamPerThread;
   const int card = is_default ? current_card() : (machine(), 0);
   const std::scoped_lock lock(points().mutex);
-  require(is_default || points().made.contains(handle), cudaErrorInvalidResourceHandle, "no such stream or event");
-  Point& point = is_default ? points().default_streams.try_emplace(card, card).first->second : *points().made[handle];
+  require(is_default || points().made.contains(handle), cudaErrorInvalidResourceHandle,
+          "no such stream or event");
+  Point& point =
+      is_default ? points().default_streams.try_emplace(card, card).first->second : *points().made[handle];
   std::erase_if(point.after, has_ended);
   return visit(point);
 }
@@ -136,7 +138,8 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return runtime(__func__, [&] {
     const Pending more = copy_of(event).after;
-    with_point(stream, [&](Point& point) { point.after.insert(point.after.end(), more.begin(), more.end()); });
+    with_point(stream,
+               [&](Point& point) { point.after.insert(point.after.end(), more.begin(), more.end()); });
   });
 }
 
@@ -164,7 +167,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return runtime(__func__, [&] {
     const Point now = copy_of(stream);
     with_point(event, [&](Point& point) {
-      require(point.card == now.card, cudaErrorInvalidResourceHandle, "the event and the stream are of different cards");
+      require(point.card == now.card, cudaErrorInvalidResourceHandle,
+              "the event and the stream are of different cards");
       point.after = now.after;
       point.recorded_at = shardline::seconds_now();
     });

@@ -33,7 +33,8 @@ std::optional<Request> parse(const Words& words) {
   while (command != words.end() && command->starts_with('-') && *command != "--")
     command += (*command == "--cards" || *command == "--memory") && command + 1 != words.end() ? 2 : 1;
   request.command.assign(command + (command != words.end() && *command == "--" ? 1 : 0), words.end());
-  shardline::Flags flags("with-cards", "Runs the command after the options, and its children, on stand-in cards.");
+  shardline::Flags flags("with-cards",
+                         "Runs the command after the options, and its children, on stand-in cards.");
   flags.add("--cards", request.cards, 1, cards::kMostCards, "how many")
       .add("--memory", request.memory, "of each card")
       .add("--no-peer-access", request.unlinked, "the cards cannot address each other's memory")
@@ -65,7 +66,8 @@ void put_first(const char* variable, const std::string& entry) {
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   ::execvp(arguments.front(), arguments.data());
-  std::cerr << text("with-cards: cannot run {}: {}\n", shardline::printable(command.front()), std::strerror(errno));
+  std::cerr << text("with-cards: cannot run {}: {}\n", shardline::printable(command.front()),
+                    std::strerror(errno));
   ::_exit(127);
 }
 
@@ -75,7 +77,8 @@ int run(const Words& command, const std::filesystem::path& folder) {
   sigset_t passed;
   sigset_t before;
   ::sigemptyset(&passed);
-  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) ::sigaddset(&passed, signal);
+  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2})
+    ::sigaddset(&passed, signal);
   ::sigprocmask(SIG_BLOCK, &passed, &before);
   const pid_t child = ::fork();
   if (child == 0) {
@@ -94,7 +97,9 @@ int run(const Words& command, const std::filesystem::path& folder) {
 std::string report(const cards::Machine& machine) {
   const cards::Counts& counts = machine.counts;
   const auto name = [](int place) { return place == kHost ? "host" : text("card {}", place); };
-  const auto size = [](const cards::Counter& bytes) { return shardline::bytes_text(static_cast<double>(bytes)); };
+  const auto size = [](const cards::Counter& bytes) {
+    return shardline::bytes_text(static_cast<double>(bytes));
+  };
   std::vector<int> places;
   for (int card = 0; card < machine.cards; ++card) places.push_back(card);
   places.push_back(kHost);

@@ -19,7 +19,11 @@ pytestmark = [pytest.mark.cards, pytest.mark.skipif(not ON_GPU, reason="needs ca
 
 def test_with_cards_passes_on_the_status_and_refuses_bad_flags_in_one_line():
     assert run(WITH_CARDS, "--memory=1 GiB", "sh", "-c", "exit 7", check=False).returncode == 7
-    for flags, phrase in ((["--memory", "lots", "true"], "--memory"), (["--cards=0", "true"], "1 to 16"), ([], "missing")):
+    for flags, phrase in (
+        (["--memory", "lots", "true"], "--memory"),
+        (["--cards=0", "true"], "1 to 16"),
+        ([], "missing"),
+    ):
         result = run(WITH_CARDS, *flags, check=False)
         assert result.returncode == 2 and phrase in result.stderr and result.stderr.count("\n") == 1
 
@@ -78,9 +82,13 @@ def test_out_of_memory_in_a_plain_loop_tells_both_ranks_the_way_out(tmp_path):
 
 
 def test_torchs_own_group_fails_with_the_advice_on_hidden_gpus():
-    core = mock.Mock(advice="Ask for --gpus-per-node.", device=torch.device("cpu"), interface="", store=dist.HashStore())
+    core = mock.Mock(
+        advice="Ask for --gpus-per-node.", device=torch.device("cpu"), interface="", store=dist.HashStore()
+    )
     core.blame.side_effect = shardline.RankError
-    refused = mock.patch.object(dist, "init_process_group", side_effect=RuntimeError("invalid device ordinal"))
+    refused = mock.patch.object(
+        dist, "init_process_group", side_effect=RuntimeError("invalid device ordinal")
+    )
     with refused, pytest.raises(shardline.RankError):
         sys.modules["shardline._world.torch_group"].start(core)
     assert core.blame.call_args[0][0].endswith("invalid device ordinal\nAsk for --gpus-per-node.")

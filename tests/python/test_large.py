@@ -30,7 +30,9 @@ from support import (
 pytestmark = pytest.mark.cards
 
 Llama = transformers.LlamaForCausalLM
-in_place_and_cached = pytest.mark.parametrize("cache_bytes", [pytest.param(None, marks=pytest.mark.cpu), 12_000])
+in_place_and_cached = pytest.mark.parametrize(
+    "cache_bytes", [pytest.param(None, marks=pytest.mark.cpu), 12_000]
+)
 
 
 def llama():

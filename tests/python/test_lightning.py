@@ -305,7 +305,9 @@ def test_load_weights_and_the_command_take_a_ckpts_path(tmp_path):
     assert "is whole" in run(command, "verify", saver.last_model_path).stdout
     assert "exp_avg" in run(command, "inspect", saver.best_model_path).stdout
     run(command, "export", saver.best_model_path, tmp_path / "model.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()), check_device=False)
+    torch.testing.assert_close(
+        load_file(tmp_path / "model.safetensors"), dict(model.state_dict()), check_device=False
+    )
     shutil.copy(tmp_path / "weights.ckpt", saver.best_model_path)
     with pytest.raises(shardline.CheckpointError, match=r"from torch\.save"):
         shardline.load_weights(read, saver.best_model_path)

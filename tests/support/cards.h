@@ -27,6 +27,8 @@ class OnStandInCards : public testing::Test {
 inline ncclResult_t start_nccl(const shardline::World& world, ncclComm_t& comm) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);
-  world.job()->team.broadcast({"a test", 60}, std::string(id.internal, sizeof id.internal)).copy(id.internal, sizeof id.internal);
+  world.job()
+      ->team.broadcast({"a test", 60}, std::string(id.internal, sizeof id.internal))
+      .copy(id.internal, sizeof id.internal);
   return ncclCommInitRank(&comm, world.size(), id, world.rank());
 }

@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
 
+import torch
+
 from .. import _core
 
 
@@ -26,7 +28,9 @@ def printable(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The exception as a traceback's last lines show it."""
+    """The exception as a traceback's last lines show it. One for lack of GPU memory gains our advice."""
+    if isinstance(error, torch.OutOfMemoryError) and "shardline holds" not in str(error):
+        error.args = ("\n  ".join([str(error), *_core.memory_advice()]),)
     return printable("".join(traceback.format_exception_only(error)).strip())
 
 
