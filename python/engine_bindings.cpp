@@ -1,5 +1,6 @@
 #include "engine/cli/flags.h"
 #include "engine/core.h"
+#include "engine/optim/loan.h"
 #include "engine/plan/stage.h"
 #include "python/bindings.h"
 #include "python/sources.h"
@@ -59,10 +60,11 @@ void bind_options(py::module_& m) {
 void bind_optimizer_types(py::module_& m) {
   using kernels::Algorithm;
   using kernels::Hyper;
-  py::enum_<Rule>(m, "Rule")
-      .value("fused", Rule::fused)
-      .value("by_slice", Rule::by_slice)
-      .value("by_tensor", Rule::by_tensor);
+  m.def("lend", [](const std::vector<std::pair<at::Tensor, at::Tensor>>& values, const py::function& work) {
+    std::deque<Loan> loans;
+    for (const auto& [parameter, lent] : values) loans.emplace_back(parameter, lent, at::Tensor());
+    work();
+  });
   py::enum_<Algorithm>(m, "Algorithm")
       .value("sgd", Algorithm::sgd)
       .value("adam", Algorithm::adam)

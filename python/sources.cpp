@@ -89,9 +89,10 @@ class PythonModel final : public ModelSource {
   Adapter adapter_;
 };
 
-ParameterState state_of(StateRow row) {
-  auto& [parameter, steps, values, slots] = row;
-  return {std::move(parameter), steps, std::move(values), std::move(slots)};
+std::vector<ParameterState> states_of(std::vector<StateRow> rows) {
+  std::vector<ParameterState> states;
+  for (StateRow& row : rows) states.push_back(std::make_from_tuple<ParameterState>(std::move(row)));
+  return states;
 }
 
 class PythonOptimizer final : public OptimizerSource {
@@ -107,16 +108,12 @@ class PythonOptimizer final : public OptimizerSource {
   }
 
   std::string name() override { return adapter_.call<std::string>("name"); }
-  Rule rule() override { return adapter_.call<Rule>("rule"); }
+  Rule rule() override { return parse_rule(adapter_.call<std::string>("rule")); }
   std::uint64_t membership() override { return adapter_.call<std::uint64_t>("membership"); }
 
   std::vector<ParameterState> state() override {
-    std::vector<ParameterState> states;
-    for (StateRow& row : adapter_.call<std::vector<StateRow>>("state"))
-      states.push_back(state_of(std::move(row)));
-    return states;
+    return states_of(adapter_.call<std::vector<StateRow>>("state"));
   }
-
   bool state_may_be_edited() override { return adapter_.call<bool>("state_may_be_edited"); }
 
   void show_state(const std::vector<ParameterState>& states) override {
@@ -130,15 +127,11 @@ class PythonOptimizer final : public OptimizerSource {
     adapter_.call<void>("show_steps", parameters, steps);
   }
 
-  std::vector<LocalResult> step_local(const std::vector<LocalParameter>& parameters) override {
-    Rows<at::Tensor, at::Tensor, at::Tensor> rows;  // an undefined tensor becomes None
-    for (const auto& [parameter, weight, gradient] : parameters)
-      rows.emplace_back(parameter, weight, gradient);
-    std::vector<LocalResult> results;
-    for (auto& [weight, row] : adapter_.call<Rows<at::Tensor, StateRow>>("step_local", rows))
-      results.push_back({weight, state_of(std::move(row))});
-    return results;
+  LocalStep step_local(const std::vector<at::Tensor>& own) override {
+    auto [rows, note] = adapter_.call<std::pair<std::vector<StateRow>, std::string>>("step_local", own);
+    return {states_of(std::move(rows)), std::move(note)};
   }
+  void follow(const std::vector<std::string>& notes) override { adapter_.call<void>("follow", notes); }
 
   void set_local_state(const ParameterState& state) override {
     adapter_.call<void>("set_local_state", row_of(state));
@@ -146,6 +139,7 @@ class PythonOptimizer final : public OptimizerSource {
   void require_portable_state() override { adapter_.call<void>("require_portable_state"); }
 
   std::string settings() override { return adapter_.call<std::string>("settings"); }
+  std::string saved_settings() override { return adapter_.call<std::string>("saved_settings"); }
   void set_settings(const std::string& json, bool dry_run) override {
     adapter_.call<void>("set_settings", json, dry_run);
   }

@@ -57,6 +57,24 @@ TEST_P(AnyOptimizer, EveryClassClippedAndWeightedMatchesOneProcess) {
       3);
 }
 
+TEST_P(AnyOptimizer, EveryClassMatchesOneProcessUnderARuleThatItIsGiven) {
+  run([&](const World& world) {
+    for (const shardline::Rule rule : {shardline::Rule::by_slice, shardline::Rule::by_tensor}) {
+      loop.options.rule = rule;
+      for (const int kind : {0, 1, 4}) {
+        loop.optimizer = [&](Net& net) { return every_class()[kind].first(net.parameters()); };
+        loop.expect_matches_one_process(world);
+      }
+    }
+    const auto net = std::make_shared<Net>();
+    EXPECT_EQ(wrap(net, world, loop.options).rules().front(), "by tensor");
+    loop.options.rule = shardline::Rule::fused;
+    expect_error<std::invalid_argument>(
+        [&] { const NetEngine engine(net, optim::RMSprop(net->parameters()), world, loop.options); },
+        {"RMSprop cannot be fused"});
+  });
+}
+
 TEST_P(AnyOptimizer, StateGoesToAPlainOptimizerAndBack) {
   run([&](const World& world) {
     for (const auto& [make, rule] : every_class()) {

@@ -77,7 +77,7 @@ Engine::Engine(std::shared_ptr<torch::nn::Module> model, const std::vector<Optim
     torch::optim::Optimizer& optimizer = given.get();
     const std::type_info& type = typeid(optimizer);
     taken.push_back(std::make_unique<TakenOver>(std::move(optimizer), type, static_cast<int>(taken.size())));
-    sources.push_back(optimizer_source(*taken.back(), type));
+    sources.push_back(optimizer_source(*taken.back(), type, options.rule));
   }
   try {
     core_ = std::make_unique<Core>(model_source(std::move(model)), std::move(sources), world.job(), options);

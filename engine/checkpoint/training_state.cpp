@@ -59,7 +59,7 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
 std::vector<SavedOptimizer> TrainingState::saved_optimizers() const {
   std::vector<SavedOptimizer> saved;
   for (const ShardedOptimizer& optimizer : optimizers)
-    saved.push_back({optimizer.source().name(), optimizer.source().settings()});
+    saved.push_back({optimizer.source().name(), optimizer.source().saved_settings()});
   return saved;
 }
 

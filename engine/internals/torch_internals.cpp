@@ -26,16 +26,14 @@ struct KeyAccess : c10::TensorImpl {
 /// StorageImpl::throw_on_immutable_data_ptr_ is private, and torch 2.11 has no call that clears it.
 /// An explicit instantiation may name a private member.
 bool& refuses_pointers(c10::StorageImpl& storage);
-template <bool c10::StorageImpl::*Member>
+template <bool c10::StorageImpl::* Member>
 struct RefusalAccess {
   friend bool& refuses_pointers(c10::StorageImpl& storage) { return storage.*Member; }
 };
 template struct RefusalAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 template <class Storage>
-constexpr bool kHasCallback = requires(Storage storage) {
-  storage.has_materializer();
-};
+constexpr bool kHasCallback = requires(Storage storage) { storage.has_materializer(); };
 
 const at::Tensor* leaf_of(autograd::Node* node) {
   // Only accumulators have this number, and it is cheaper to test than the type.
@@ -82,6 +80,24 @@ at::Tensor make_tensor(c10::Storage storage, c10::ScalarType type) {
 
 void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+}
+
+at::Tensor alias_of(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+  return tensor.tensor_data();
+}
+
+std::function<void()> set_aside(const at::Tensor& leaf) {
+  // The accumulator holds the hooks, and `p.data = x` drops it if the device differs.
+  auto restore = [leaf, data = alias_of(leaf), gradient = std::exchange(leaf.mutable_grad(), {}),
+                  accumulator = autograd::impl::materialize_autograd_meta(leaf)->grad_accumulator_] {
+    replace_data(leaf, data);
+    leaf.unsafeGetTensorImpl()->set_version_counter(data.unsafeGetTensorImpl()->version_counter());
+    leaf.mutable_grad() = gradient;
+    autograd::impl::materialize_autograd_meta(leaf)->grad_accumulator_ = accumulator;
+  };
+  leaf.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+  return restore;
 }
 
 std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }

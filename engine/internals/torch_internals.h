@@ -17,6 +17,10 @@ c10::DispatchKeySet& keys_of(const at::Tensor& tensor);
 at::Tensor make_tensor(c10::Storage storage, c10::ScalarType type);
 /// Tensor::set_data() without its check that the two are of one kind.
 void replace_data(const at::Tensor& tensor, const at::Tensor& data);
+/// Another tensor on the same memory, with the same version counter. No dispatch mode sees it made.
+at::Tensor alias_of(const at::Tensor& tensor);
+/// Gives a leaf a new version counter and no gradient. The result restores those, its data and its hooks.
+std::function<void()> set_aside(const at::Tensor& leaf);
 /// Counts writes in place, but not those through `.data`. Zero for an inference tensor.
 std::int64_t version_of(const at::Tensor& tensor);
 void bump_version(const at::Tensor& tensor);

@@ -40,9 +40,7 @@ class LibTorchSource : public OptimizerSource {
   void show_state(const std::vector<ParameterState>& /*states*/) override {}
   void show_steps(const std::vector<at::Tensor>& /*parameters*/,
                   const std::vector<std::int64_t>& /*steps*/) override {}
-  std::vector<LocalResult> step_local(const std::vector<LocalParameter>& /*parameters*/) override {
-    return {};
-  }
+  LocalStep step_local(const std::vector<at::Tensor>& /*own*/) override { return {}; }
   void set_local_state(const ParameterState& /*state*/) override {}
 
  protected:
@@ -58,14 +56,19 @@ class StockSource final : public LibTorchSource {
   static constexpr bool kAdam = requires(Options o) { o.amsgrad(); };
 
  public:
-  explicit StockSource(optim::Optimizer& optimizer)
-      : LibTorchSource(optimizer, Class::kName), fused_(can_fuse()) {}
+  StockSource(optim::Optimizer& optimizer, std::optional<Rule> rule)
+      : LibTorchSource(optimizer, Class::kName),
+        rule_(rule.value_or(can_fuse() ? Rule::fused : Rule::by_slice)) {}
 
   /// All of these classes are elementwise.
-  Rule rule() override { return fused_ ? Rule::fused : Rule::by_slice; }
+  Rule rule() override {
+    if (rule_ != Rule::fused || can_fuse()) return rule_;
+    throw std::invalid_argument(text(
+        "{} cannot be fused: only Adam, AdamW and SGD can, without amsgrad. Leave the rule unset.", name_));
+  }
 
   std::vector<ParameterGroup> groups() override {
-    if (fused_ && !can_fuse()) {
+    if (rule_ == Rule::fused && !can_fuse()) {
       throw std::invalid_argument("amsgrad was turned on after wrapping. Set it from the start.");
     }
     std::vector<ParameterGroup> groups;
@@ -122,32 +125,24 @@ class StockSource final : public LibTorchSource {
     }
   }
 
-  std::vector<LocalResult> step_local(const std::vector<LocalParameter>& parameters) override {
-    std::unordered_map<void*, const LocalParameter*> local_of;
-    for (const LocalParameter& local : parameters) local_of[key_of(local.parameter)] = &local;
-    std::vector<optim::OptimizerParamGroup> groups;
-    for (const auto& group : optimizer_.param_groups()) {
-      auto& members = groups.emplace_back(std::vector<at::Tensor>(), group.options().clone()).params();
-      for (const at::Tensor& parameter : group.params()) {
-        const auto found = local_of.find(key_of(parameter));
-        if (found != local_of.end())
-          members.emplace_back(found->second->weight).mutable_grad() = found->second->gradient;
-      }
-    }
+  LocalStep step_local(const std::vector<at::Tensor>& own) override {
+    std::vector<optim::OptimizerParamGroup> groups = optimizer_.param_groups();
+    // Adagrad's constructor makes state for all that it is given.
+    for (auto& group : groups)
+      std::erase_if(group.params(), [](const at::Tensor& parameter) { return !parameter.grad().defined(); });
     typename Class::Optimizer stock(groups, dynamic_cast<const Options&>(optimizer_.defaults()));
-    for (const LocalParameter& local : parameters) {
-      const ParameterState& state = local_state_[key_of(local.parameter)];
-      if (!state.slots.empty()) stock.state()[key_of(local.weight)] = theirs(state);
+    for (const at::Tensor& parameter : own) {
+      const ParameterState& state = local_state_[key_of(parameter)];
+      if (!state.slots.empty()) stock.state()[key_of(parameter)] = theirs(state);
     }
     stock.step();
-    std::vector<LocalResult> results;
-    for (const LocalParameter& local : parameters) {
-      set_local_state(results
-                          .emplace_back(LocalResult{
-                              local.weight, ours(local.parameter, *stock.state().at(key_of(local.weight)))})
-                          .state);
+    LocalStep step;
+    for (const at::Tensor& parameter : own) {
+      const auto found = stock.state().find(key_of(parameter));
+      if (found != stock.state().end())
+        set_local_state(step.states.emplace_back(ours(parameter, *found->second)));
     }
-    return results;
+    return step;
   }
 
   void set_local_state(const ParameterState& state) override {
@@ -207,17 +202,18 @@ class StockSource final : public LibTorchSource {
     return result;
   }
 
-  bool fused_;
+  Rule rule_;
   std::unordered_map<void*, ParameterState> local_state_;
 };
 
 }  // namespace
 
-std::unique_ptr<OptimizerSource> optimizer_source(optim::Optimizer& optimizer, const std::type_info& type) {
+std::unique_ptr<OptimizerSource> optimizer_source(optim::Optimizer& optimizer, const std::type_info& type,
+                                                  std::optional<Rule> rule) {
   std::unique_ptr<OptimizerSource> source =
       std::make_unique<LibTorchSource>(optimizer, c10::demangle(type.name()));
-  libtorch::with_class(type,
-                       [&]<class Class>(Class) { source = std::make_unique<StockSource<Class>>(optimizer); });
+  libtorch::with_class(
+      type, [&]<class Class>(Class) { source = std::make_unique<StockSource<Class>>(optimizer, rule); });
   return source;
 }
 

@@ -1,14 +1,8 @@
 #include "engine/model/optimizer_source.h"
 
-#include <array>
-
 #include "engine/util/text.h"
 
 namespace shardline {
-
-std::string_view name_of(Rule rule) {
-  return std::array{"fused", "by slice", "by tensor"}.at(static_cast<std::size_t>(rule));
-}
 
 StateLayout ParameterState::layout() const {
   StateLayout layout{steps, values};

@@ -7,12 +7,6 @@
 
 namespace shardline {
 
-/// How an optimizer's update is divided among the ranks. docs/optimizers.md describes each.
-enum class Rule : std::uint8_t { fused, by_slice, by_tensor };
-
-/// "fused", "by slice" or "by tensor".
-std::string_view name_of(Rule rule);
-
 struct ParameterGroup {
   kernels::Hyper hyper;  ///< Only `lr` is set unless the rule is fused.
   std::vector<at::Tensor> parameters;
@@ -47,14 +41,10 @@ struct ParameterState {
   std::map<std::string, at::Tensor> slots{};
 
   [[nodiscard]] StateLayout layout() const;
-};
-
-/// What the user's class updates of one parameter on this rank: a flat slice, which may be empty, or
-/// the whole tensor. Both are undefined for a whole tensor that another rank updates.
-struct LocalParameter {
-  at::Tensor parameter;
-  at::Tensor weight{};
-  at::Tensor gradient{};
+  /// Gives a count to state that has none. A momentum that SGD holds is at least one step old.
+  void count_steps() {
+    if (steps < 0) steps = slots.empty() ? 0 : 1;
+  }
 };
 
 class OptimizerSource {
@@ -72,6 +62,8 @@ class OptimizerSource {
 
   /// The groups' settings as a JSON array of objects, under the names that Python uses.
   virtual std::string settings() = 0;
+  /// With what only a checkpoint needs.
+  virtual std::string saved_settings() { return settings(); }
   /// A dry run throws as the real one would, and changes nothing.
   virtual void set_settings(const std::string& json, bool dry_run) = 0;
 
@@ -89,12 +81,15 @@ class OptimizerSource {
 
   // For the rules that run the user's class. It keeps the state of its local tensors between steps.
 
-  struct LocalResult {
-    at::Tensor weight;
-    ParameterState state;
+  struct LocalStep {
+    std::vector<ParameterState> states;
+    std::string note{};  ///< What the class keeps outside of those states, for follow().
   };
-  /// Steps these parameters alone. Returns a result for each that has a weight.
-  virtual std::vector<LocalResult> step_local(const std::vector<LocalParameter>& parameters) = 0;
+  /// Steps the parameters, each of which has a Loan. This rank keeps the state of `own`, and no other has a
+  /// gradient.
+  virtual LocalStep step_local(const std::vector<at::Tensor>& own) = 0;
+  /// Takes the different notes of all ranks. Throws Error if they contradict each other.
+  virtual void follow(const std::vector<std::string>& /*notes*/) {}
   /// The source goes on to use these very tensors.
   virtual void set_local_state(const ParameterState& state) = 0;
   /// Throws Error if the state holds an object that cannot leave its rank.

@@ -33,11 +33,13 @@ std::string difference(const StepIdentity& first, const StepIdentity& other, int
   }
   if (const auto name = first.state_edits.first_unlike(other.state_edits))
     return unlike_state(*name, other_rank);
+  const auto rate = [&](const StepIdentity& of) {
+    return first.lr == other.lr ? "" : text(" (lr {})", of.lr);
+  };
   return text(
-      "the optimizer's settings on rank {} (lr {}) differ from rank 0's (lr {}).\nEach rank updates a part "
-      "of "
-      "the same weights, so step schedulers alike on all, with metrics averaged over ranks.",
-      other_rank, other.lr, first.lr);
+      "the optimizer's settings on rank {}{} differ from rank 0's{}.\nEach rank updates a part of the same "
+      "weights, so step schedulers alike on all, with metrics averaged over ranks.",
+      other_rank, rate(other), rate(first));
 }
 
 void require_one_scale(const BackwardCounts& counts, int rank, bool loss_scaled) {

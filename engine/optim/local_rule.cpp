@@ -2,6 +2,9 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include "engine/optim/loan.h"
+#include "engine/util/text.h"
+
 namespace shardline {
 
 void LocalRule::grow() {
@@ -24,18 +27,37 @@ std::vector<double> LocalRule::gradient_scales(const Step& step) {
   return {scales.get<double>(), scales.get<double>() + scales.count};
 }
 
-std::map<int, at::Tensor> LocalRule::step_local(const std::vector<LocalParameter>& parameters) {
-  std::map<int, at::Tensor> weights;
+std::string LocalRule::step_local(std::map<int, Local>& own) {
+  const ParameterTable& table = parts_.table;
+  OptimizerSource::LocalStep step;
   parts_.comm.team().together(parts_.comm.call(), [&] {
     const Timeline::Scope span(parts_.timeline, SpanKind::update);
-    for (auto& [weight, state] : parts_.source.step_local(parameters)) {
-      const int p = parts_.table.index_of(state.parameter).value();
-      weights[p] = std::move(weight);
-      state.steps = std::max<std::int64_t>(state.steps, 0);
-      local_[p] = std::move(state);
+    std::map<int, Loan> loans;
+    std::vector<at::Tensor> parameters;
+    for (const auto& [p, local] : own) {
+      parameters.push_back(table[p].tensor);
+      if (local.weight.defined()) loans.try_emplace(p, table[p].tensor, local.weight, local.gradient);
+    }
+    for (int p = 0; p < table.count(); ++p) {
+      if (table[p].optimizer != parts_.optimizer || loans.contains(p)) continue;
+      loans.try_emplace(p, table[p].tensor,
+                        at::TensorOptions(local_device()).dtype(ShardedTensor::layout_of(table[p]).dtype));
+    }
+    step = parts_.source.step_local(parameters);
+    for (auto& [p, local] : own) {
+      if (local.weight.defined())
+        local = {internals::alias_of(table[p].tensor)};  // the class may assign to p.data
+      if (!loans.at(p).written() || std::exchange(warned_of_writes_, true)) continue;
+      TORCH_WARN(text("{} changed {}, which has no gradient, and the change is lost. Make it after step().",
+                      parts_.source.name(), table[p].name));
     }
   });
-  return weights;
+  for (ParameterState& state : step.states) {
+    state.count_steps();
+    const int p = table.index_of(state.parameter).value();
+    local_[p] = std::move(state);
+  }
+  return step.note;
 }
 
 void LocalRule::allocate_local(int parameter, const StateLayout& layout,

@@ -15,6 +15,13 @@ class LocalRule : public UpdateRule {
   void count(Memory& memory) const override;
 
  protected:
+  /// A parameter whose state this rank keeps, with a flat slice, which may be empty, or the whole tensor.
+  /// Both are undefined if it takes no step.
+  struct Local {
+    at::Tensor weight{};
+    at::Tensor gradient{};
+  };
+
   /// Where the user's class runs. Offloaded, that is the CPU, since its one step needs all of its state at
   /// once.
   [[nodiscard]] c10::Device local_device() const;
@@ -23,9 +30,9 @@ class LocalRule : public UpdateRule {
   /// For each parameter, what turns the sum in its shards into the clipped mean. Empty if the step is
   /// skipped.
   [[nodiscard]] static std::vector<double> gradient_scales(const Step& step);
-  /// Collective. Runs the user's class, and keeps the state that it leaves. If it throws on any rank,
-  /// all throw, and no weight has changed. Returns the new weights by parameter.
-  std::map<int, at::Tensor> step_local(const std::vector<LocalParameter>& parameters);
+  /// Collective. Runs the user's class, keeps the state that it leaves, and puts the new weights in `own`. If
+  /// it throws on any rank, all throw, and no weight has changed. Returns the source's note.
+  std::string step_local(std::map<int, Local>& own);
   /// Replaces a parameter's local state by zeros, in the layout that `local_layout` gives each slot.
   void allocate_local(int parameter, const StateLayout& layout,
                       const std::function<TensorLayout(const TensorLayout&)>& local_layout);
@@ -34,6 +41,9 @@ class LocalRule : public UpdateRule {
 
   std::vector<StateLayout> layouts_;
   std::vector<ParameterState> local_;
+
+ private:
+  bool warned_of_writes_ = false;
 };
 
 }  // namespace shardline

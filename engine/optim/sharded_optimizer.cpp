@@ -26,10 +26,7 @@ ShardedOptimizer::Digests ShardedOptimizer::read() {
     digest.add(h.algorithm, h.lr, h.weight_decay, h.beta1, h.beta2, h.eps, h.momentum, h.dampening,
                h.nesterov, h.maximize);
   }
-  if (kind_ != Rule::fused) {
-    source_.rule();  // throws if the present settings need another
-    digest.add(source_.settings());
-  }
+  if (kind_ != Rule::fused) digest.add(source_.settings());
   return {digest.value(), attributes_.find_edits(settings_)};
 }
 

@@ -14,12 +14,13 @@ class SliceRule final : public LocalRule {
   void update(const Step& step) override {
     const std::vector<double> scales = gradient_scales(step);
     if (scales.empty()) return;
-    std::vector<LocalParameter> parameters;
+    std::map<int, Local> own;
     for (int p = 0; p < parts_.table.count(); ++p) {
-      if (step.parameters[p]) parameters.push_back(local_copy(p, scales[p]));
+      if (step.parameters[p]) own[p] = local_copy(p, scales[p]);
     }
-    for (const auto& [p, weight] : step_local(parameters)) {
-      const ShardedTensor updated = over_runs(p, weight.detach());
+    step_local(own);
+    for (const auto& [p, local] : own) {
+      const ShardedTensor updated = over_runs(p, local.weight);
       const ShardedTensor masters = parts_.masters.values(p);
       for (const Run& run : masters.runs) masters.write(run.begin, updated.read(run));
       layouts_[p] = {local_[p].steps, local_[p].values};
@@ -62,11 +63,10 @@ class SliceRule final : public LocalRule {
     return ShardedTensor::over(whole_layout(p, local.scalar_type()), runs, std::move(pieces));
   }
 
-  LocalParameter local_copy(int p, double scale) {
+  Local local_copy(int p, double scale) {
     const ShardedTensor masters = parts_.masters.values(p);
     const auto options = at::TensorOptions(local_device()).dtype(masters.layout.dtype);
-    LocalParameter local{parts_.table[p].tensor, at::empty({owned_count(p)}, options),
-                         at::empty({owned_count(p)}, options)};
+    Local local{at::empty({owned_count(p)}, options), at::empty({owned_count(p)}, options)};
     std::int64_t at = 0;
     for (const OwnedSlice& slice : parts_.table[p].owned) {
       local.weight.narrow(0, at, slice.count).copy_(masters.read({slice.begin, slice.count}));

@@ -41,8 +41,7 @@ Fingerprints StateAttributes::find_edits(const Settings& settings) {
       if (!p || settings.group_of[*p] < 0) continue;
       held[*p] = true;
       if (is_shown(entries_[*p], state)) continue;
-      // A momentum that SGD holds is at least one step old.
-      if (state.steps < 0) state.steps = state.slots.empty() ? 0 : 1;
+      state.count_steps();
       require_state_fits(source_.rule(), settings.groups[settings.group_of[*p]], table_[*p].name,
                          table_[*p].sizes, state.layout());
       replaced_[*p] = std::move(state);

@@ -18,6 +18,13 @@ struct Announcement {
   }
 };
 
+struct News {
+  std::vector<Announcement> states;
+  std::vector<std::string> notes;
+
+  static void fields(auto& self, auto& visit) { visit(self.states, self.notes); }
+};
+
 /// The work of an update that multiplies the tensor by itself as a matrix, as Muon's and Shampoo's do.
 double cost_of(const Parameter& parameter) {
   const auto count = static_cast<double>(parameter.tensor.numel());
@@ -55,14 +62,14 @@ class TensorRule final : public LocalRule {
     const std::vector<double> scales = gradient_scales(step);
     if (scales.empty()) return;
     const std::vector<std::vector<int>> rounds = rounds_of(step.parameters);
-    std::vector<LocalParameter> parameters;
-    for (const std::vector<int>& round : rounds)
-      std::ranges::move(collect(round, scales), std::back_inserter(parameters));
-    const std::map<int, at::Tensor> weights = step_local(parameters);
-    parameters.clear();
-    for (const std::vector<int>& round : rounds) scatter(round, weights);
+    std::map<int, Local> own;
+    for (int p = 0; p < table_.count(); ++p) {
+      if (is_mine(p) && step.settings.group_of[p] >= 0) own[p] = {};
+    }
+    for (const std::vector<int>& round : rounds) collect(round, scales, own);
+    announce(step_local(own), own);
+    for (const std::vector<int>& round : rounds) scatter(round, own);
     for (const int b : step.buckets) step.publish(b);
-    announce(weights);
   }
 
   [[nodiscard]] ShardedTensor slot(int p, const std::string& name) const override {
@@ -115,8 +122,7 @@ class TensorRule final : public LocalRule {
   }
 
   /// Collective. Brings each tensor's gradient and master weights to its updater.
-  std::vector<LocalParameter> collect(const std::vector<int>& round, const std::vector<double>& scales) {
-    std::vector<LocalParameter> parameters;
+  void collect(const std::vector<int>& round, const std::vector<double>& scales, std::map<int, Local>& own) {
     std::vector<Transfer> sends;
     std::vector<Transfer> receives;
     for (const int p : round) {
@@ -125,9 +131,8 @@ class TensorRule final : public LocalRule {
       for (const OwnedSlice& slice : parameter.owned)
         sends.push_back({updaters_[p], parts_.gradients.piece(slice)});
       for (const Run& run : masters.runs) sends.push_back({updaters_[p], View::of(masters.read(run))});
-      LocalParameter& local = parameters.emplace_back(LocalParameter{parameter.tensor});
       if (!is_mine(p)) continue;
-      for (at::Tensor* tensor : {&local.gradient, &local.weight}) {
+      for (at::Tensor* tensor : {&own.at(p).gradient, &own.at(p).weight}) {
         const at::Tensor flat =
             at::empty({parameter.tensor.numel()},
                       at::TensorOptions(parts_.kernels.device()).dtype(masters.layout.dtype));
@@ -136,27 +141,25 @@ class TensorRule final : public LocalRule {
       }
     }
     parts_.comm.all_to_all(std::move(sends), std::move(receives));
-    for (LocalParameter& local : parameters) {
-      if (!local.gradient.defined()) continue;
-      local.gradient =
-          local.gradient.mul_(scales[table_.index_of(local.parameter).value()]).to(local_device());
-      local.weight = local.weight.to(local_device());
+    for (const int p : round) {
+      if (!is_mine(p)) continue;
+      Local& local = own.at(p);
+      local = {local.weight.to(local_device()), local.gradient.mul_(scales[p]).to(local_device())};
     }
-    return parameters;
   }
 
   /// Collective. Brings the new master weights back to their shards.
-  void scatter(const std::vector<int>& round, const std::map<int, at::Tensor>& weights) {
+  void scatter(const std::vector<int>& round, const std::map<int, Local>& own) {
     std::vector<Transfer> sends;
     std::vector<Transfer> receives;
     std::vector<std::function<void()>> writes;
     for (const int p : round) {
       const ShardedTensor masters = parts_.masters.values(p);
       if (is_mine(p))
-        add_runs_of_all_ranks(
-            p,
-            flattened(weights.at(p), table_[p].dim_order).to(parts_.kernels.device(), masters.layout.dtype),
-            sends);
+        add_runs_of_all_ranks(p,
+                              flattened(own.at(p).weight, table_[p].dim_order)
+                                  .to(parts_.kernels.device(), masters.layout.dtype),
+                              sends);
       for (const Run& run : masters.runs) {
         const at::Tensor piece = masters.read(run);  // the shard itself, unless the weights are 16-bit
         receives.push_back({updaters_[p], View::of(piece)});
@@ -168,27 +171,33 @@ class TensorRule final : public LocalRule {
     for (const auto& write : writes) write();
   }
 
-  /// Collective. Tells all ranks the layout of the state that has changed, so that they can show it.
-  void announce(const std::map<int, at::Tensor>& updated) {
-    std::vector<Announcement> own;
-    for (const auto& [p, weight] : updated) {
+  /// Collective. Tells all ranks the layout of the state that has changed, so that they can show it, and what
+  /// else the class has counted.
+  void announce(const std::string& note, const std::map<int, Local>& own) {
+    News ours{{}, {note}};
+    for (const auto& [p, local] : own) {
       const StateLayout layout = local_[p].layout();
       if (layout == layouts_[p]) continue;
-      Announcement& announcement = own.emplace_back(Announcement{p, layout.steps, layout.values, {}, {}});
+      Announcement& announcement =
+          ours.states.emplace_back(Announcement{p, layout.steps, layout.values, {}, {}});
       for (const auto& [name, slot] : layout.slots) {
         announcement.names.push_back(name);
         announcement.slots.push_back(slot);
       }
     }
     // An all-gather would send every rank an entry for every rank, most of them empty in a large job.
-    std::vector<Announcement> all;
-    for (std::vector<Announcement>& theirs : parts_.comm.team().gather(parts_.comm.call(), own))
-      std::ranges::move(theirs, std::back_inserter(all));
-    for (const Announcement& announced : parts_.comm.team().broadcast(parts_.comm.call(), all)) {
+    News all;
+    for (News& theirs : parts_.comm.team().gather(parts_.comm.call(), ours)) {
+      std::ranges::move(theirs.states, std::back_inserter(all.states));
+      if (std::ranges::count(all.notes, theirs.notes.at(0)) == 0) all.notes.push_back(theirs.notes[0]);
+    }
+    all = parts_.comm.team().broadcast(parts_.comm.call(), all);
+    for (const Announcement& announced : all.states) {
       StateLayout& layout = layouts_.at(announced.parameter) = {announced.steps, announced.values};
       for (std::size_t i = 0; i < announced.names.size(); ++i)
         layout.slots[announced.names[i]] = announced.slots.at(i);
     }
+    parts_.source.follow(all.notes);
   }
 
   const ParameterTable& table_;

@@ -13,6 +13,7 @@ using Names = std::array<std::string_view, 3>;
 constexpr Names kPrecisions{"fp32", "bf16", "fp16"};
 constexpr Names kOverlaps{"none", "backward", "full"};
 constexpr Names kOffloads{"none", "optimizer", "all"};
+constexpr Names kRules{"fused", "by slice", "by tensor"};
 
 template <class Enum>
 Enum parse(std::string_view option, const Names& names, std::string_view name) {
@@ -28,10 +29,12 @@ Enum parse(std::string_view option, const Names& names, std::string_view name) {
 Precision parse_precision(std::string_view name) { return parse<Precision>("precision", kPrecisions, name); }
 Overlap parse_overlap(std::string_view name) { return parse<Overlap>("overlap", kOverlaps, name); }
 Offload parse_offload(std::string_view name) { return parse<Offload>("offload", kOffloads, name); }
+Rule parse_rule(std::string_view name) { return parse<Rule>("rule", kRules, name); }
 
 std::string_view name_of(Precision precision) { return kPrecisions.at(static_cast<std::size_t>(precision)); }
 std::string_view name_of(Overlap overlap) { return kOverlaps.at(static_cast<std::size_t>(overlap)); }
 std::string_view name_of(Offload offload) { return kOffloads.at(static_cast<std::size_t>(offload)); }
+std::string_view name_of(Rule rule) { return kRules.at(static_cast<std::size_t>(rule)); }
 
 void validate_max_grad_norm(std::optional<double> norm) {
   if (norm && !(*norm > 0)) {

@@ -55,7 +55,7 @@ class Engine {
   /// torch::save() of it is collective, and writes what a plain optimizer loads.
   torch::optim::Optimizer& optimizer();
   [[nodiscard]] std::vector<torch::optim::Optimizer*> optimizers();
-  /// How each optimizer's update is divided among the ranks: "fused" or "by slice".
+  /// How each optimizer's update is divided among the ranks: "fused", "by slice" or "by tensor".
   [[nodiscard]] std::vector<std::string> rules() const;
 
   /// Collective. The model's parameters and buffers in host memory, with fp32 master weights.

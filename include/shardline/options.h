@@ -23,6 +23,9 @@ enum class Overlap : std::uint8_t { none, backward, full };
 /// What a GPU rank keeps in host memory: nothing, the optimizer's state, or all that its stage partitions.
 enum class Offload : std::uint8_t { none, optimizer, all };
 
+/// How an optimizer's update is divided among the ranks. docs/optimizers.md describes each.
+enum class Rule : std::uint8_t { fused, by_slice, by_tensor };
+
 struct Options {
   /// 1 partitions optimizer state, 2 gradients too, and 3 also the weights.
   int stage = 2;
@@ -49,6 +52,8 @@ struct Options {
   /// Fills a tensor that is on the meta device and not in `weights`. It runs on rank 0, for one tensor at a
   /// time, with the random generators seeded for that tensor.
   std::function<void(const std::string& name, const at::Tensor& tensor)> init{};
+  /// For all of the optimizers. If it is unset, each gets the cheapest that its class allows.
+  std::optional<Rule> rule{};
 };
 
 struct BackwardOptions {
@@ -62,9 +67,11 @@ struct BackwardOptions {
 Precision parse_precision(std::string_view name);
 Overlap parse_overlap(std::string_view name);
 Offload parse_offload(std::string_view name);
+Rule parse_rule(std::string_view name);
 
 std::string_view name_of(Precision precision);
 std::string_view name_of(Overlap overlap);
 std::string_view name_of(Offload offload);
+std::string_view name_of(Rule rule);
 
 }  // namespace shardline

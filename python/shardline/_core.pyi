@@ -78,10 +78,7 @@ class Profile:
     def write_trace(self, file: str | PathLike[str], /) -> None: ...
     def write_html(self, file: str | PathLike[str], /) -> None: ...
 
-class Rule(Enum):
-    fused = 0
-    by_slice = 1
-    by_tensor = 2
+def lend(values: list[tuple[Tensor, Tensor]], work: Callable[[], None], /) -> None: ...
 
 class Algorithm(Enum):
     sgd = 0

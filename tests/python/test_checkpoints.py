@@ -230,7 +230,9 @@ def test_the_state_of_any_optimizers_resumes_on_other_ranks(tmp_path):
 @on_ranks(2)
 def test_state_that_cannot_leave_its_rank_is_refused_and_the_old_checkpoint_stays(tmp_path):
     model = mlp()
-    engine = shardline.ShardedEngine(model, OddState(model.parameters(), keepsake=Fraction(1, 3)))
+    optimizer = OddState(model.parameters(), keepsake=Fraction(1, 3))
+    with pytest.warns(UserWarning, match="holds a Fraction"):
+        engine = shardline.ShardedEngine(model, optimizer, rule="by tensor")
     engine.save(tmp_path, "untrained")
     train(engine, [0])
     with pytest.raises(shardline.CheckpointError, match="OddState holds a Fraction"):

@@ -19,7 +19,7 @@ from .._models.batch import map_tensors
 from .._models.initial import Init, WrappedModel, initializer_for
 from .._optimizers.adapter import OptimizerAdapter
 from .._optimizers.takeover import Takeover
-from .options import engine_options, offload_name, precision_name
+from .options import engine_options, offload_name, precision_name, rule_names
 from .profile import Profile
 
 Batch = TypeVar("Batch")
@@ -53,6 +53,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         cache_bytes: int | str | None = None,
         weights: Path | None = None,
         init: bool | Init | None = None,
+        rule: str | Sequence[str | None] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -88,7 +89,9 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         self._ignored = options.ignore
         self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
         self._model_adapter = WrappedModel(model)
-        self._optimizer_adapters = [OptimizerAdapter(each, self.world.device) for each in self.optimizers]
+        updates_on = self.world.device if options.offload == "none" else torch.device("cpu")
+        rules = zip(self.optimizers, rule_names(rule, len(self.optimizers)), strict=True)
+        self._optimizer_adapters = [OptimizerAdapter(each, updates_on, name) for each, name in rules]
         self._core = _core.Engine(self._model_adapter, self._optimizer_adapters, self.world._core, options)
         self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
         for index, each in enumerate(self.optimizers):

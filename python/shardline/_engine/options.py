@@ -25,6 +25,16 @@ def offload_name(value: object) -> str:
     return str(value or "none").strip().lower()
 
 
+def rule_names(value: Any, count: int) -> list[str | None]:
+    """One for each of `count` optimizers, from one for all or from a list."""
+    rules = list(value) if isinstance(value, (list, tuple)) else [value] * count
+    if len(rules) != count:
+        raise ValueError(
+            f"rule has {len(rules)} entries for {count} optimizers. Pass one for each, or one name."
+        )
+    return [None if rule is None else str(rule).strip().lower().replace("_", " ") for rule in rules]
+
+
 def _path(value: Any) -> Any:
     if not isinstance(value, (str, os.PathLike)) or value == "":
         raise ValueError(

@@ -1,109 +1,154 @@
 """What the engine asks of a torch.optim optimizer."""
 
-import contextlib
-import inspect
 import json
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import SGD, Optimizer
 
 from .. import _core
-from .._base import values
-from .local import LocalOptimizer, LocalTensors, elementwise_attributes
-from .state import FusedState, ShownState, StateRow, UserState
-from .trial import TRIAL_STEPS, Untried, Verdict, conditions, refusal, try_closure, try_out
-
-# These describe the group's members or PyTorch's implementation, not the update.
-_NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable"})
-# Entries of `optimizer.state` that belong to no parameter travel with the first group's settings.
-_SHARED_STATE = "__state__"
-
-
-def _can_fuse(optimizer: Optimizer) -> bool:
-    """Whether its update is the stock one of Adam, AdamW or SGD, as in a subclass that only sets options."""
-    stock = next((kind for kind in (Adam, SGD) if isinstance(optimizer, kind)), None)
-    return (
-        stock is not None
-        and all(
-            inspect.unwrap(getattr(type(optimizer), method)) is inspect.unwrap(getattr(stock, method))
-            for method in ("step", "_init_group")
-        )
-        and not any(group.get("amsgrad") for group in optimizer.param_groups)
-    )
+from . import settings
+from .detour import can_take_over
+from .local import Arguments, LocalOptimizer
+from .state import FusedState, ShownState, StateRow, UserState, unavailable_in
+from .table import BY_SLICE, BY_TENSOR, FUSED, look_up
+from .trial import TRIAL_STEPS, Communicates, Finding, Trial, Untried
 
 
 class OptimizerAdapter:
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer = optimizer
-        self._device = device
-        self._fused = _can_fuse(optimizer)
-        self._verdict: Verdict | None = None
+    def __init__(self, optimizer: Optimizer, device: torch.device, rule: str | None) -> None:
+        """`device` is where the class would run, and `rule` is the user's choice."""
+        self._optimizer, self._device, self._asked = optimizer, device, rule
+        self._known = look_up(optimizer) if isinstance(optimizer, Optimizer) else None
+        self._rule = rule or (self._known.rules[0] if self._known and self._known.rules else BY_TENSOR)
+        self._fused = self._rule == FUSED
+        self._codec = UserState(optimizer, device, self._known)
+        self._shown: ShownState = FusedState(optimizer) if self._fused else self._codec
+        self._local = LocalOptimizer(optimizer, self._codec, shortens_groups=False)
+        self._accepted = self._takes_closures = self._warned_of_gaps = False
+        self._trial: Trial | None = None
         self._tried: set[object] = set()
-        self._takes_closures = self._fused
         self._steps_since_trial = 0
-        self._shown: ShownState = FusedState(optimizer)
-        self._local: LocalOptimizer | None = None
-        #: What the user passed to the `step()` that is in progress, but for the closure.
-        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+        #: Of the `step()` that is in progress.
+        self.arguments: Arguments = ((), {})
 
     def name(self) -> str:
-        if not self._fused:
+        """The same under every rule, so that a checkpoint loads under another."""
+        if not self._known or FUSED not in self._known.rules:
             return type(self._optimizer).__name__
         if isinstance(self._optimizer, SGD):
             return "SGD"
         return "AdamW" if self._optimizer.param_groups[0]["decoupled_weight_decay"] else "Adam"
 
-    def rule(self) -> _core.Rule:
-        if not isinstance(self._optimizer, Optimizer):
-            kind = type(self._optimizer).__name__
-            raise ValueError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {kind}")
-        if self._fused:
-            return _core.Rule.fused
-        now = conditions(self._optimizer)
-        if self._verdict is None:
-            self._verdict = try_out(self._optimizer, self._device)
-            # The class may come to read a mask only after more steps than the trial takes.
-            if any(elementwise_attributes(p) for _, parameters in self.groups() for p in parameters):
-                self._verdict.by_slice, self._verdict.slots = False, set()
-            self._shown = UserState(self._optimizer, self._verdict, self._device)
-            self._local = LocalOptimizer(self._optimizer)
-        elif now not in self._tried:
-            self._try_again(self._verdict)
-        self._tried.add(now)
-        return _core.Rule.by_slice if self._verdict.by_slice else _core.Rule.by_tensor
+    def _refusal(self, reason: str, fix: str) -> ValueError:
+        kind = type(self._optimizer)
+        return ValueError(f"{kind.__module__}.{kind.__name__} cannot be partitioned: {reason}. {fix}")
 
-    def _try_again(self, standing: Verdict) -> None:
+    def rule(self) -> str:
+        if not self._accepted:
+            self._accept()
+            self._accepted = True
+        return self._rule
+
+    def _accept(self) -> None:
+        optimizer = self._optimizer
+        if not isinstance(optimizer, Optimizer):
+            kind = type(optimizer).__name__
+            raise ValueError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {kind}")
+        if not can_take_over(optimizer) or (
+            not self._known and any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+        ):
+            fix = "Give the engine the inner one, and go on calling step() on this one."
+            raise self._refusal("it wraps another optimizer", fix)
+        if self._known and self._known.needs:
+            raise self._refusal(f"it needs {self._known.needs}", "Use another class.")
+        if self._rule not in (rules := self._known.rules if self._known else (BY_SLICE, BY_TENSOR)):
+            choices = " or ".join(map(repr, rules))
+            raise ValueError(f"rule must be {choices} for {type(optimizer).__name__}, not {self._rule!r}")
+        # The engine refuses a parameter that is no plain tensor, by its name.
+        if not self._known and all(map(_is_plain, settings.parameters_of(optimizer))):
+            self._try()
+        self.saved_settings()
+
+    def _conditions(self) -> object:
+        """A trial's result holds until this changes."""
+        return settings.switches(vars(self._optimizer)), *(
+            (
+                settings.switches(group),
+                frozenset((p.dim(), p.requires_grad, settings.switches(vars(p))) for p in group["params"]),
+            )
+            for group in self._optimizer.param_groups
+        )
+
+    def _object(self, reason: str, refuses: bool) -> None:
+        if refuses and self._asked is None:
+            raise self._refusal(
+                reason, f"Use another class, or overrule this with rule={BY_TENSOR!r}."
+            ) from None
+        warnings.warn(f"{self.name()} runs {self._rule}, though {reason}.", stacklevel=2)
+
+    def _try(self) -> None:
+        trial = self._trial = Trial(self._optimizer, self._device, self._rule == BY_SLICE, self._trial)
         try:
-            verdict = try_out(self._optimizer, self._device)
+            trial.judge()
+        except Communicates:
+            reason = "its step communicates between the ranks itself"
+            raise self._refusal(reason, "Use its version for one device.") from None
         except Untried as error:
-            if standing.by_slice:
-                raise
-            # A copy gets no state of other shapes, and some classes make theirs only in the first step.
+            if "closure" in str(error).lower():
+                raise self._refusal(f"it needs a closure ({error})", "Use another class.") from None
+            trial.shortens_groups = self._local.shortens_groups
             warnings.warn(
-                f"A setting of {self.name()} changed, and a copy could not be tried with it "
-                f"({error.reason}). If its update of a tensor now depends on other tensors, "
-                "the weights will differ from one process's.",
+                f"A copy of {self.name()} could not be tried on small tensors ({error}). If its update of a "
+                "tensor depends on other tensors, the weights will differ from one process's.",
                 stacklevel=2,
             )
-            return
-        if standing.by_slice and not verdict.by_slice:
-            raise refusal(
-                self._optimizer,
-                "a new group or a changed setting needs whole tensors, and its state is in slices",
-                "Wrap the model again.",
+        except Finding as finding:
+            self._object(str(finding), refuses=True)
+        if trial.unsaved:  # in the middle of a run, the weights can still be exported
+            self._object(trial.unsaved, refuses=not self._accepted)
+        if trial.draws and not self._accepted:
+            warnings.warn(
+                f"{self.name()} draws random numbers in its step. Each rank draws its own, "
+                "so the weights follow one process's in distribution only.",
+                stacklevel=2,
             )
-        standing.keys.update(verdict.keys)
-        standing.slots.update(verdict.slots)
-        self._steps_since_trial, self._takes_closures = 0, False
+        self._codec.slots |= trial.slots() if self._rule == BY_SLICE else set()
+        self._local.shortens_groups, self._takes_closures = trial.shortens_groups, False
+        self._tried.add(self._conditions())
+        self._steps_since_trial = 0
+
+    def before_step(self) -> None:
+        if not self._known and self._conditions() not in self._tried:
+            self._try()
+        if self._local.shortens_groups and not self._warned_of_gaps:
+            has_gradient = {
+                p.grad is not None for p in settings.parameters_of(self._optimizer) if p.requires_grad
+            }
+            self._warned_of_gaps = len(has_gradient) > 1
+            if self._warned_of_gaps:
+                warnings.warn(
+                    f"{self.name()} expects a gradient for every parameter, and some have none. The step "
+                    "leaves those out. Freeze the parameters that the loss does not use.",
+                    stacklevel=2,
+                )
 
     def allow_closure(self) -> None:
-        self.rule()
+        """The engine calls a closure once, before the step. Raises ValueError if the class does more."""
+        if self._known or (self._takes_closures and self._conditions() in self._tried):
+            return
+        if self._conditions() not in self._tried:
+            self._try()
+        trial = Trial(self._optimizer, self._device, False, self._trial)
+        trial.shortens_groups = self._local.shortens_groups
+        self._takes_closures = trial.only_calls_its_closure()
         if not self._takes_closures:
-            try_closure(self._optimizer, self._device)
-            self._takes_closures = True
+            raise self._refusal(
+                "its step does more with a closure than to call it once at the start",
+                "Make those forward and backward passes in your loop, and call step() without a closure.",
+            )
 
     def membership(self) -> int:
         return abs(hash(tuple([id(p) for group in self._optimizer.param_groups for p in group["params"]])))
@@ -133,41 +178,26 @@ class OptimizerAdapter:
         return hyper
 
     def settings(self) -> str:
-        groups = [dict(group) for group in self._optimizer.param_groups]
-        if shared := self._shared_state():
-            groups[0][_SHARED_STATE] = {
-                key: value for key, value in shared.items() if _can_store({key: value})
-            }
-        encoded: list[dict[str, object]] = []
-        for group in groups:
-            encoded.append({})
-            for key in filter(lambda key: isinstance(key, str) and key not in _NOT_SETTINGS, group):
-                # A user's own entry may be any object. It is no input of the update.
-                with contextlib.suppress(TypeError):
-                    encoded[-1][key] = values.encode(_as_numbers(group[key]))
-        return json.dumps(encoded)
+        return json.dumps(settings.read(self._optimizer))
 
-    def _shared_state(self) -> dict[Any, Any]:
-        entries = () if self._fused else self._optimizer.state.items()
-        return {key: value for key, value in entries if not isinstance(key, Tensor)}
+    def saved_settings(self) -> str:
+        groups = settings.read(self._optimizer)
+        kept = settings.decoded(groups[0]).get(settings.SHARED_STATE, {})
+        left_out = [f"state[{key!r}]" for key in settings.shared_state(self._optimizer) if key not in kept]
+        try:
+            groups[0] |= settings.additions(self._optimizer)
+        except Exception as error:
+            left_out.append(f"what state_dict() adds ({type(error).__name__}: {error})")
+        if left_out:
+            warnings.warn(f"A checkpoint of {self.name()} leaves out {' and '.join(left_out)}.", stacklevel=2)
+        return json.dumps(groups)
 
     def set_settings(self, text: str, dry_run: bool) -> None:
-        filled: dict[int, object] = {}
-        for group, saved in zip(self._optimizer.param_groups, json.loads(text), strict=True):
-            settings = {key: values.decode(value) for key, value in saved.items() if key not in _NOT_SETTINGS}
-            shared = settings.pop(_SHARED_STATE, {})
-            self._hyper(group | settings)
-            if dry_run:
-                continue
-            self._optimizer.state.update(shared)
-            for key, value in settings.items():
-                present = group.get(key)
-                if not isinstance(present, Tensor) or present.numel() != 1:
-                    group[key] = tuple(value) if isinstance(present, tuple) else value
-                elif filled.setdefault(id(present), value) == value:
-                    present.fill_(value)
-                else:  # groups that share the tensor here had values of their own in the saved run
-                    group[key] = torch.full_like(present, value)
+        groups = json.loads(text)
+        for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
+            self._hyper(group | settings.decoded(saved))
+        if not dry_run:
+            settings.write(self._optimizer, dict(enumerate(groups)))
 
     def state(self) -> list[StateRow]:
         return self._shown.read()
@@ -186,44 +216,30 @@ class OptimizerAdapter:
         """What a plain optimizer would hold for the parameter."""
         return self._shown.decode(row)
 
-    def _user_class(self) -> tuple[LocalOptimizer, UserState]:
-        assert self._local is not None and isinstance(self._shown, UserState), (
-            "the fused rule runs no class of the user's"
-        )
-        return self._local, self._shown
-
-    def step_local(self, tensors: list[LocalTensors]) -> list[tuple[Tensor, StateRow]]:
-        local, shown = self._user_class()
-        weights = local.step(tensors, *self.arguments)
+    def step_local(self, own: list[Tensor]) -> tuple[list[StateRow], str]:
+        kept, rows = set(own), {} if self._known else self._shown.rows
+        note = self._local.step(own, [row for p, row in rows.items() if p not in kept], self.arguments)
         self._steps_since_trial += 1
-        if self._steps_since_trial < TRIAL_STEPS:  # the trial saw the class make these changes itself
-            self._tried.add(conditions(self._optimizer))
-        return [(weight, shown.encode(p, local.dense_state(p))) for p, weight in weights.items()]
+        return [self._local.row_of(p) for p in own], note
+
+    def follow(self, notes: list[str]) -> None:
+        self._local.follow(notes)
+        if not self._known and self._steps_since_trial < TRIAL_STEPS:  # the trial saw the class change so
+            self._tried.add(self._conditions())
 
     def set_local_state(self, row: StateRow) -> None:
-        local, shown = self._user_class()
-        local.state[row[0]] = shown.decode(row, local.state.get(row[0]))
+        self._local.state[row[0]] = self._codec.decode(row, self._local.state.get(row[0]))
 
     def require_portable_state(self) -> None:
-        self._shown.require_portable()
-        for key, value in self._shared_state().items():
-            if not _can_store({key: value}):
-                warnings.warn(
-                    f"optimizer.state[{key!r}] is a {type(value).__name__}, which a save leaves out.",
-                    stacklevel=2,
-                )
+        if kinds := unavailable_in(self._shown.rows.values()):
+            raise _core.Error(
+                f"the state of {self.name()} holds a {kinds[0]}, which cannot leave its rank. "
+                "Keep tensors, numbers and containers of them in the state, or export the weights alone."
+            )
 
 
-def _can_store(value: object) -> bool:
-    try:
-        values.encode(value)
-    except TypeError:
-        return False
-    return True
-
-
-def _as_numbers(value: object) -> object:
-    """A tensor learning rate as a float and betas as a list, which is how C++ reads them."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return value.item()
-    return [_as_numbers(part) for part in value] if isinstance(value, tuple) else value
+def _is_plain(parameter: Tensor) -> bool:
+    dispatched = type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return parameter.layout == torch.strided and not (
+        dispatched or parameter.is_nested or parameter.is_quantized
+    )

@@ -5,17 +5,21 @@ tensor, and the large tensors by name. It partitions those, and shows stand-ins 
 """
 
 import array
+import contextlib
+import functools
 import json
 import operator
+import sys
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from .. import _core
-from .trial import Verdict
+from .._base import values as codec
+from .table import Known
 
 StateRow = tuple[Tensor, int, str, dict[str, Tensor]]
 Entry = dict[Any, Any]
@@ -42,11 +46,20 @@ class Unavailable:
         self.kind = kind
 
 
+def unavailable_in(rows: Iterable[StateRow]) -> list[str]:
+    """The kinds of the objects in these entries that cannot leave their rank."""
+    nodes: list[dict[str, Any]] = []
+    for _, _, values, _ in rows:
+        json.loads(values or "null", object_hook=nodes.append)
+    return [node["object"] for node in nodes if "object" in node]
+
+
 class ShownState:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         #: For each parameter, the dict that is shown, and what the engine has put into it.
         self._shown: dict[Tensor, tuple[Entry, Entry]] = {}
+        self.rows: dict[Tensor, StateRow] = {}  #: As they were last shown.
 
     def read(self) -> list[StateRow]:
         entries = (
@@ -58,6 +71,7 @@ class ShownState:
         parameter, _, _, slots = row
         for tensor in slots.values():
             tensor.__class__ = StandIn
+        self.rows[parameter] = row
         entry = self.decode(row)
         held = self._optimizer.state.get(parameter, {})
         for key in self._managed(parameter, held).keys() - entry.keys():
@@ -85,9 +99,6 @@ class ShownState:
     def show_steps(self, parameters: list[Tensor], steps: list[int]) -> None:
         """The count is among the values, unless the rule is fused."""
 
-    def require_portable(self) -> None:
-        """Raises Error if the state holds an object that cannot leave its rank."""
-
 
 class FusedState(ShownState):
     """Adam's and SGD's. It is checked and counted up in every step, so neither runs an operator."""
@@ -102,7 +113,9 @@ class FusedState(ShownState):
         return {key: held[key] for key in self._keys if held.get(key) is not None}
 
     def encode(self, parameter: Tensor, entry: Entry) -> StateRow:
-        slots = {key: torch.as_tensor(value) for key, value in entry.items() if key != "step"}
+        slots = {
+            key: v if isinstance(v, Tensor) else torch.tensor(v) for key, v in entry.items() if key != "step"
+        }
         return parameter, int(entry.get("step", 0)) if "step" in self._keys else -1, "", slots
 
     def decode(self, row: StateRow) -> Entry:
@@ -142,58 +155,88 @@ class FusedState(ShownState):
 
 
 class UserState(ShownState):
-    """That of any other class: numbers, text and tensors, in any nesting of containers."""
+    """That of any other class: plain values and tensors, in containers and in objects of its own package."""
 
-    def __init__(self, optimizer: Optimizer, verdict: Verdict, device: torch.device) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device, known: Known | None = None) -> None:
+        """`device` is where the class runs."""
         super().__init__(optimizer)
-        self._verdict = verdict
         self._device = device
+        self.known = known
+        #: The tensors that are partitioned even for a parameter that is a single number.
+        self.slots = set(known.slots if known else ())
+        self._packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+        self._packages -= {"torch", "builtins", "abc", "typing"}
 
     def _managed(self, parameter: Tensor, held: Entry) -> Entry:
-        shown, entry = self._shown.get(parameter, (None, {}))
-        known = {key: value for key, value in held.items() if key in self._verdict.keys or key in entry}
-        # A dict that was loaded may have keys that the class makes only after many steps.
-        return held if known and held is not shown else known
+        if self.known is None:
+            return held
+        keys = {*self.known.slots, *self.known.numbers, *self._shown.get(parameter, ({}, {}))[1]}
+        return {key: value for key, value in held.items() if key in keys}
+
+    def _class_named(self, module: str, name: str) -> Any:
+        """Nothing is imported, and a file can name no class outside the optimizer's own packages."""
+        holder = sys.modules.get(module) if module.partition(".")[0] in self._packages else None
+        kind = functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), holder)
+        if (
+            not isinstance(kind, type)
+            or kind.__module__ != module
+            or issubclass(kind, (Optimizer, torch.nn.Module))
+        ):
+            return None
+        is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
+        return kind if is_plain or hasattr(kind, "__tensor_flatten__") else None
 
     def encode(self, parameter: Tensor, entry: Entry) -> StateRow:
         slots: dict[str, Tensor] = {}
 
-        def visit(value: object, path: str, depth: int) -> object:
-            if isinstance(value, Tensor):
-                if value.dim() == 0 and not (self._verdict.by_slice and path in self._verdict.slots):
-                    return {"scalar": [str(value.dtype).removeprefix("torch."), value.item(), value.is_cpu]}
-                slots[path] = value
-                return {"slot": path}
+        def visit(value: Any, path: str, depth: int) -> object:
             if value is None or isinstance(value, (bool, int, float, str)):
                 return value
-            prefix = f"{path}." if path else ""
-            if (
-                isinstance(value, dict)
-                and depth < _DEEPEST
-                and all(isinstance(key, (str, int)) for key in value)
-            ):
-                return {
-                    "dict": [[key, visit(part, f"{prefix}{key}", depth + 1)] for key, part in value.items()]
-                }
-            if isinstance(value, (list, tuple, deque)) and depth < _DEEPEST:
-                parts = [visit(part, f"{prefix}{index}", depth + 1) for index, part in enumerate(value)]
-                if isinstance(value, deque):
-                    return {"deque": [parts, value.maxlen]}
-                return {"list" if isinstance(value, list) else "tuple": parts}
+            if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
+                if value.dim() == 0 and path not in self.slots and not isinstance(value, StandIn):
+                    number = 0 if value.is_meta else value.item()
+                    return {"scalar": [str(value.dtype).removeprefix("torch."), number, value.is_cpu]}
+                while path in slots:
+                    path += "'"
+                slots[path] = value
+                return {"slot": path}
+
+            def parts(pairs: Iterable[tuple[Any, Any]]) -> list[object]:
+                return [visit(part, f"{path}.{key}" if path else f"{key}", depth + 1) for key, part in pairs]
+
+            name = [type(value).__module__, type(value).__qualname__]
+            if depth >= _DEEPEST or isinstance(value, Unavailable):
+                pass
+            elif isinstance(value, dict) and not any(isinstance(key, Tensor) for key in value):
+                return {"dict": list(zip(parts(enumerate(value)), parts(value.items()), strict=True))}
+            elif isinstance(value, deque):
+                return {"deque": [parts(enumerate(value)), value.maxlen]}
+            elif isinstance(value, (list, tuple)):
+                return {"list" if isinstance(value, list) else "tuple": parts(enumerate(value))}
+            elif self._class_named(*name) is type(value) and isinstance(value, Tensor):
+                inner, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
+                fields = [{key: getattr(value, key) for key in inner}, context, value.shape, value.stride()]
+                return {"subclass": [*name, parts(enumerate(fields))]}
+            elif self._class_named(*name) is type(value):
+                return {"instance": [*name, visit(vars(value), path, depth + 1)]}
+            elif not isinstance(value, (Tensor, dict)):
+                with contextlib.suppress(TypeError):
+                    return {"value": json.dumps(codec.encode(value))}
             return {"object": value.kind if isinstance(value, Unavailable) else type(value).__name__}
 
         values = json.dumps(visit(entry, "", 0)) if entry else ""
         step = entry.get("step")
-        counts = isinstance(step, (int, float)) or (isinstance(step, Tensor) and step.dim() == 0)
-        return parameter, int(entry["step"]) if counts else 0, values, slots
+        counts = isinstance(step, (int, float)) or (type(step) is Tensor and step.dim() == 0)
+        return parameter, int(entry["step"]) if counts else -1, values, slots
 
     def decode(self, row: StateRow, local: Entry | None = None) -> Entry:
-        """An object that cannot travel is taken from `local`, the entry that this one replaces."""
-        _, steps, values, slots = row
-        if not values:  # none, or as LibTorch's optimizers keep it
-            return {"step": torch.tensor(float(steps), device="cpu"), **slots} if slots else {}
+        """An object that cannot travel is taken from the entry that is shown, or else from `local`."""
+        parameter, steps, values, slots = row
+        if not values:  # none, or as the fused rule and LibTorch's optimizers keep it
+            counts = slots and (self.known is None or "step" in self.known.numbers)
+            return {"step": torch.tensor(float(steps), device="cpu"), **slots} if counts else dict(slots)
 
-        def visit(node: Any) -> Any:
+        def visit(node: Any, key: object = None) -> Any:
             if not isinstance(node, dict):
                 return node
             ((kind, content),) = node.items()
@@ -201,27 +244,28 @@ class UserState(ShownState):
                 return slots[content]
             if kind == "scalar":
                 dtype, value, on_cpu = content
+                # The moments of a parameter that is a single number must be where the parameter is.
+                on_cpu = on_cpu and (parameter.dim() > 0 or key == "step")
                 return torch.tensor(value, dtype=vars(torch)[dtype], device="cpu" if on_cpu else self._device)
             if kind == "dict":
-                return {key: visit(part) for key, part in content}
+                return {visit(key): visit(part, key) for key, part in content}
             if kind == "deque":
                 return deque(map(visit, content[0]), content[1])
             if kind in ("list", "tuple"):
                 return (list if kind == "list" else tuple)(map(visit, content))
-            return Unavailable(content)
+            if kind == "value":
+                return codec.decode(json.loads(content))
+            if kind == "object" or (made := self._class_named(*content[:2])) is None:
+                return Unavailable(content if kind == "object" else content[1])
+            if kind == "subclass":
+                return made.__tensor_unflatten__(*map(visit, content[2]))
+            vars(instance := object.__new__(made)).update(visit(content[2]))
+            return instance
 
-        entry = visit(json.loads(values))
-        return {
-            key: (local or {}).get(key, value) if isinstance(value, Unavailable) else value
-            for key, value in entry.items()
-        }
-
-    def require_portable(self) -> None:
-        for _, entry in self._shown.values():
-            for value in torch.utils._pytree.tree_leaves(entry):
-                if isinstance(value, Unavailable):
-                    raise _core.Error(
-                        f"the state of {type(self._optimizer).__name__} holds a {value.kind}, which "
-                        "cannot leave its rank. Keep tensors, numbers and containers of them in the state, "
-                        "or export the weights alone."
-                    )
+        entry: Entry = visit(json.loads(values))
+        for key in [key for key, value in entry.items() if isinstance(value, Unavailable)]:
+            found = (
+                held.get(key, entry[key]) for held in (self._optimizer.state.get(parameter, {}), local or {})
+            )
+            entry[key] = next((each for each in found if not isinstance(each, Unavailable)), entry[key])
+        return entry

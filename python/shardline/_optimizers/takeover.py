@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 from .. import _core
 from .adapter import OptimizerAdapter
@@ -34,7 +35,7 @@ class Takeover:
         setattr(optimizer, TAKEOVER, self)
         self._engine = weakref.ref(engine)
         self._index = index
-        self._held_back: list[tuple[Tensor, Any, Tensor]] = []
+        self._held_back: list[tuple[Tensor, Any, Any]] = []
         self._handles = (
             optimizer.register_state_dict_post_hook(self._gather_state, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._hold_back_state),
@@ -56,10 +57,12 @@ class Takeover:
             closure, args = args[0], (None, *args[1:])
         else:
             closure = kwargs.pop("closure", None)
+        adapter = engine._optimizer_adapters[self._index]
         if closure is not None:
-            engine._optimizer_adapters[self._index].allow_closure()
+            adapter.allow_closure()
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        adapter.before_step()
         engine._take_step(self._index, (args, kwargs), _unscale(optimizer))
         return loss
 
@@ -80,19 +83,23 @@ class Takeover:
         self._held_back = []
         state = dict(state_dict["state"])
         for key, parameter in _packed_parameters(optimizer, state_dict):
-            for name, value in state.get(key, {}).items():
-                if (
-                    isinstance(value, Tensor)
-                    and name != "step"
-                    and (parameter.element_size() < 4 or not parameter.is_cpu)
-                ):
-                    self._held_back.append((parameter, name, value))
-                    state[key] = {other: kept for other, kept in state[key].items() if other != name}
+            if key not in state or (parameter.element_size() >= 4 and parameter.is_cpu):
+                continue
+            self._held_back += [
+                (parameter, name, value) for name, value in state[key].items() if name != "step"
+            ]
+            # The class may look for its keys as it loads.
+            state[key] = _pytree.tree_map_only(
+                Tensor, lambda value: torch.empty(0) if value.dim() else value, state[key]
+            )
         return {**state_dict, "state": state}
 
     def _put_back_state(self, optimizer: Optimizer) -> None:
         for parameter, name, value in self._held_back:
-            optimizer.state[parameter][name] = value.to(parameter.device) if value.dim() == 0 else value
+            if isinstance(value, Tensor) and value.dim() == 0:
+                value = value.to(parameter.device)
+            if any(isinstance(leaf, Tensor) for leaf in _pytree.tree_leaves(value)):
+                optimizer.state[parameter][name] = value
         self._held_back = []
 
 
