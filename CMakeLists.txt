@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(shardline VERSION 0.1.0 LANGUAGES CXX)
+project(shardline VERSION 0.2.0 LANGUAGES CXX)
 
 option(SHARDLINE_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDLINE_TESTS "Build the tests (needs GoogleTest)" OFF)

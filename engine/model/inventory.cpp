@@ -138,7 +138,7 @@ class Survey {
         inventory.unmanaged.push_back({name, tensor, dtype_for(name, tensor)});
       }
     }
-    if (inventory.sharded.empty()) {
+    if (inventory.sharded.empty() && !groups_.empty()) {
       throw std::invalid_argument(
           "the optimizer holds none of this model's parameters. Make it from model.parameters().");
     }

@@ -9,7 +9,7 @@ _MOVED = {
     "_extra": "_base.values",
     "_linear": "_models.linear",
     "_state": "_optimizers.state",
-    "_frameworks": "_integrations.frameworks",
+    "_frameworks": "_integrations.life_cycle",
     "_prepared": "_integrations.prepared",
     "_registry": "_integrations.lightning.registry",
     "_lightning_files": "_integrations.lightning.files",

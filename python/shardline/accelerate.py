@@ -8,18 +8,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ._base.versions import self_test, uses
 from ._engine import ShardedEngine
 from ._engine.options import precision_name
-from ._integrations.frameworks import (
-    TIMEOUT,
-    importing,
-    meet,
-    place_at_first_call,
-    places_model,
-    require_methods,
-    take_engine_options,
-    watched,
-)
+from ._integrations.frameworks import TIMEOUT, importing, meet, take_engine_options, watched
+from ._integrations.life_cycle import LifeCycle, is_candidate, is_placed, is_trainable
 from ._integrations.prepared import Prepared, PreparedModel, engine_of
 from ._world import init
 
@@ -30,7 +23,11 @@ with importing("accelerate"):
 
 __all__ = ["Accelerator"]
 
-require_methods("accelerate", "1.16.0", accelerate.Accelerator, "_prepare_one", "trigger_sync_in_backward")
+self_test(
+    "accelerate",
+    uses("accelerate.accelerator", "prepare_model", "prepare_optimizer", "trigger_sync_in_backward")
+    | uses("accelerate.accelerator", "_models", "_optimizers", "_is_accelerate_prepared"),
+)
 
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 # What the framework's own file of the optimizer holds. Any other optimizer refuses it, with a KeyError.
@@ -50,7 +47,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
         super().__init__(*args, **kwargs)
         self._start_sharding(options, gather_optimizer_state)
 
-    def _start_sharding(self, options: dict[str, Any], gather_optimizer_state: bool) -> None:
+    def _start_sharding(
+        self, options: dict[str, Any], gather_optimizer_state: bool, fills: bool = True
+    ) -> None:
+        """Without `fills`, the caller knows which of the models that are not trained is the first."""
         if self.distributed_type not in _DATA_PARALLEL or self.parallelism_config:
             other = "parallelism_config" if self.parallelism_config else self.distributed_type.value
             raise ValueError(
@@ -73,7 +73,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
             )
         self._timeout: float = options["timeout"]
         self._gathers_state = gather_optimizer_state
-        self._prepared = Prepared(options)
+        self._fills = fills
+        self._life_cycle = LifeCycle(options)
+        self._prepared = Prepared(self._life_cycle)
         self._arriving: list[PreparedModel | Optimizer] | None = None
         self._wrappers: list[PreparedModel] = []
 
@@ -81,6 +83,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
     def engine(self) -> ShardedEngine | None:
         """That of the model and optimizer that were prepared last."""
         return self._prepared.engine
+
+    @property
+    def _ddp_options(self) -> dict[str, Any]:
+        return self.ddp_handler.to_kwargs() if self.ddp_handler else {}
 
     @contextlib.contextmanager
     def _preparing(self) -> Iterator[list[PreparedModel | Optimizer]]:
@@ -109,16 +115,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
             if model.module not in self._models:
                 self._models.append(model.module)
             return self._take(model)
-        trains = not evaluation_mode and any(p.requires_grad for p in model.parameters())
-        if trains and places_model(self._prepared.options):
+        trains, life_cycle = not evaluation_mode and is_trainable(model), self._life_cycle
+        if not trains and self._fills and life_cycle.lacks_values(model) and is_candidate(model):
+            life_cycle.fill(model, self._ddp_options)
+        if life_cycle.places and (trains or is_placed(model)):
             device_placement = False
-            place_at_first_call(model, self.device)
         # In this mode Accelerate does all but add DDP: placement, autocast and compilation.
         ready = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not trains:
             return ready
-        ddp_options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
-        wrapper = self._take(PreparedModel(model, ddp_options, ready))
+        wrapper = self._take(PreparedModel(model, self._ddp_options, ready))
         if self.distributed_type == DistributedType.NO:
             return ready
         del ready._is_accelerate_prepared  # a later Accelerator would not wrap the model

@@ -5,8 +5,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ._base.versions import self_test, uses
 from ._engine import ShardedEngine
-from ._integrations.frameworks import importing, place_at_first_call, places_model, require_methods, watched
+from ._integrations.frameworks import importing, watched
+from ._integrations.life_cycle import is_candidate
 from ._integrations.lightning.ranks import Ranks
 from ._integrations.lightning.registry import register
 from ._integrations.prepared import Prepared, PreparedModel
@@ -16,7 +18,7 @@ with importing("lightning"):
 
 __all__ = ["ShardlineStrategy"]
 
-require_methods("lightning", "2.6.6", DDPStrategy, "_setup_distributed", "_set_world_ranks")
+self_test("lightning", uses(DDPStrategy.__module__, "_setup_distributed", "_set_world_ranks", "_ddp_kwargs"))
 
 
 class ShardlineStrategy(Ranks, DDPStrategy):
@@ -35,11 +37,11 @@ class ShardlineStrategy(Ranks, DDPStrategy):
     def _setup_distributed(self) -> None:
         self._set_world_ranks()
         self._join(super()._setup_distributed)
-        self._prepared = self._prepared or Prepared(self._options)
+        self._prepared = self._prepared or Prepared(self._life_cycle)
 
     def module_to_device(self, module: nn.Module) -> None:
-        if places_model(self._options) and any(p.requires_grad for p in module.parameters()):
-            place_at_first_call(module, self.root_device)
+        if self._life_cycle.places and is_candidate(module):
+            self._life_cycle.receive(module, self.root_device)
         else:
             super().module_to_device(module)
 

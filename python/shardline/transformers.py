@@ -2,15 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from ._base.versions import self_test, uses
 from ._engine import ShardedEngine
-from ._integrations.frameworks import (
-    ENGINE_OPTIONS,
-    importing,
-    place_at_first_call,
-    places_model,
-    require_methods,
-    take_engine_options,
-)
+from ._integrations.frameworks import ENGINE_OPTIONS, importing, take_engine_options
+from ._integrations.life_cycle import LifeCycle
 from ._integrations.prepared import PreparedModel
 from ._world import init
 
@@ -22,16 +17,15 @@ with importing("transformers", "accelerate"):
 
 __all__ = ["sharded"]
 
-require_methods(
+self_test(
     "transformers",
-    "5.27.1",
-    Trainer,
-    "create_accelerator_and_postprocess",
-    "_move_model_to_device",
-    "_save_optimizer_and_scheduler",
-    "_load_optimizer_and_scheduler",
+    uses("transformers.trainer", "create_accelerator_and_postprocess", "call_model_init", "evaluation_loop")
+    | uses("transformers.trainer", "_move_model_to_device", "_load_from_checkpoint")
+    | uses("transformers.trainer", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
+    | uses("transformers.trainer", "is_model_parallel", "is_distributed_loading_by_transformers")
+    | uses("transformers.trainer_jit_checkpoint", "_enable_checkpoint", "execute_jit_checkpoint")
+    | uses("transformers.modeling_utils", "_init_weights", "_keys_to_ignore_on_load_unexpected"),
 )
-require_methods("transformers", "5.27.1", CheckpointManager, "_enable_checkpoint", "execute_jit_checkpoint")
 
 Kind = TypeVar("Kind", bound=Trainer)
 _Base = Trainer if TYPE_CHECKING else object
@@ -83,11 +77,28 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
         """It exists from `on_train_begin` on."""
         return self.accelerator.engine
 
+    @property
+    def _life_cycle(self) -> LifeCycle:
+        return self.accelerator._life_cycle
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        self._life_cycle.restart()  # each run starts with a new model
+        return super().call_model_init(*args, **kwargs)
+
     def _move_model_to_device(self, model: Any, device: Any) -> None:
-        if places_model(self._engine_options):
-            place_at_first_call(model, device)
+        if self._life_cycle.places:
+            self._life_cycle.receive(model, device)
         else:
             super()._move_model_to_device(model, device)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self._life_cycle.places and not self.is_in_train:
+            self._life_cycle.fill(self.model, self.accelerator._ddp_options)
+        return super().evaluation_loop(*args, **kwargs)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._life_cycle.restore(self.model, self.accelerator._ddp_options)
+        super()._load_from_checkpoint(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -96,7 +107,9 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
         made = type(self.accelerator)
         bases = (Accelerator,) if issubclass(Accelerator, made) else (Accelerator, made)
         self.accelerator.__class__ = type(made.__name__, bases, {})
-        self.accelerator._start_sharding(options, self._gathers_state or self.args.save_on_each_node)
+        self.accelerator._start_sharding(
+            options, self._gathers_state or self.args.save_on_each_node, fills=False
+        )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # An earlier evaluate() may have compiled the model, which the Trainer would take for DDP.

@@ -5,6 +5,7 @@ import sys
 from support import ROOT, run
 
 TABLE = "| folder | job |\n|---|---|\n| `engine/util/` | a |\n| `engine/shard/` | b |\n| `engine/` | c |\n"
+TABLE += "\n| package | job |\n|---|---|\n| `_low/` | a |\n| `_high/` | b |\n"
 
 
 def test_each_kind_of_forbidden_include_is_named_and_nothing_else(tmp_path):
@@ -16,6 +17,11 @@ def test_each_kind_of_forbidden_include_is_named_and_nothing_else(tmp_path):
         "engine/core.h": '#include "engine/shard/reducer.h"',
         "examples/gpt/gpt.h": "#include <shardline/world.h>",
         "examples/gpt/main.cpp": '#include "gpt.h"',
+        "python/shardline/_low/base.py": "import torch\nfrom .. import _core",
+        "python/shardline/_core.pyi": "",
+        "python/shardline/_high/top.py": "from .._low import base",
+        "python/shardline/_high/second.py": "from . import first",
+        "python/shardline/public.py": "from ._high.top import name",
     }
     forbidden = {
         "engine/shard/upward.cpp": '#include "../core.h"',
@@ -23,6 +29,10 @@ def test_each_kind_of_forbidden_include_is_named_and_nothing_else(tmp_path):
         "engine/util/indirect_torch.cpp": '#include "shardline/world.h"',
         "examples/gpt/private.cpp": "#include <engine/util/text.h>",
         "include/shardline/leak.h": '#include "engine/core.h"',
+        "python/shardline/_low/absolute.py": "import shardline.public",
+        "python/shardline/_low/upward.py": "def late():\n    from .._high.top import name",
+        "python/shardline/_unlisted/new.py": "",
+        "python/shardline/_high/first.py": "if TYPE_CHECKING:\n    from .second import Kind",
     }
     for name, content in (allowed | forbidden).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

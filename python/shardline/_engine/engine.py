@@ -8,12 +8,12 @@ from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _core, _world
 from .._base.arguments import byte_count, whole_number
+from .._base.torch_internals import before_compiling, has_compiled, pass_higher_order_operators
 from .._checkpoints import CheckpointCalls, Path
 from .._models.batch import map_tensors
 from .._models.initial import Init, WrappedModel, initializer_for
@@ -85,7 +85,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             weights=weights,
         )
         options.init = initializer_for(model, init, by_default=options.shards_weights and weights is None)
-        _pass_higher_order_operators()
+        pass_higher_order_operators()
         self._ignored = options.ignore
         self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
         self._model_adapter = WrappedModel(model)
@@ -229,6 +229,27 @@ class _JointStep:
     result: _core.StepResult | None = None
 
 
+def hold(model: nn.Module, init: bool | Init | None = None, **given: Any) -> _core.Engine:
+    """Collective. Gives the model the values and the place that ShardedEngine would, and trains nothing.
+
+    The weights outlive the result, which keeps stage 3's cache and no reference to the model.
+    """
+    options = engine_options(model, **given)
+    by_default = options.shards_weights and given.get("weights") is None
+    options.init = initializer_for(model, init, by_default)
+    pass_higher_order_operators()
+    # Of the weights that are in no optimizer, only the frozen ones are partitioned.
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        core = _core.Engine(_adapter := WrappedModel(model), [], _world.init()._core, options)
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_()
+    core.drain()
+    return core
+
+
 def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Where torch.compile(engine) starts to trace. It would start in no frame of torch.nn's own."""
     return model(*args, **kwargs)
@@ -261,19 +282,12 @@ def _report(core: _core.Engine, error: Exception) -> None:
     core.note(_world.describe(error), isinstance(error, _core.PlacementError))
 
 
-def _pass_higher_order_operators() -> None:
-    """Those such as torch.cond are dispatched in Python, and refuse the key of the engine's hook."""
-    key = torch._C._dispatch_key_parse("DeferredInit")
-    for operator in torch._ops._higher_order_ops.values():
-        operator.fallthrough(key)
-
-
 def _guard_against_compiled_reads(engine: ShardedEngine) -> None:
     """Compiled code reads parameters through pointers, and older versions of torch do not report that."""
-    if torch._dynamo.convert_frame.FRAME_COUNTER > 0:
+    if has_compiled():
         engine.wait_for_parameters()
-    elif _wait_for_all_parameters not in torch._dynamo.callback_handler.start_callbacks:
-        torch._dynamo.callback_handler.register_start_callback(_wait_for_all_parameters)
+    else:
+        before_compiling(_wait_for_all_parameters)
 
 
 def _wait_for_all_parameters(_: object) -> None:

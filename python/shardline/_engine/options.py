@@ -43,8 +43,8 @@ def _path(value: Any) -> Any:
     return value
 
 
-def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
-    """A module or a tensor of the model stands for its path."""
+def ignored_paths(model: nn.Module, ignore: Any, of_others: bool = False) -> list[str]:
+    """A module or a tensor of the model stands for its path. `of_others` lets other models' pass."""
     paths: list[str] = []
     single = isinstance(ignore, (str, nn.Module, Tensor)) or not isinstance(ignore, Iterable)
     for entry in () if ignore is None else [ignore] if single else ignore:
@@ -52,7 +52,7 @@ def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
             paths.append(entry)
         elif found := ModelAdapter(model).paths_of(entry):
             paths += found
-        else:
+        elif not of_others:
             raise ValueError(
                 f"ignore takes paths, and modules and tensors of the model, not this {type(entry).__name__}. "
                 "For one outside of the model, call engine.ignore()."

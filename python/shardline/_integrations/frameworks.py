@@ -5,16 +5,13 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from importlib import metadata
 from typing import Any, ParamSpec, TypeVar
 
-import torch
 from torch import nn
 
 from .. import _core
 from .._base.arguments import number
 from .._engine import ShardedEngine
-from .._engine.options import ignored_paths
 from .._world import World
 
 Arguments = ParamSpec("Arguments")
@@ -37,15 +34,6 @@ def importing(*packages: str) -> Iterator[None]:
         ) from error
 
 
-def require_methods(package: str, tested: str, owner: type, *names: str) -> None:
-    """The frameworks have no interface for some of what we replace, and may rename their private methods."""
-    if missing := [name for name in names if not hasattr(owner, name)]:
-        raise ImportError(
-            f"shardline builds on {owner.__name__}.{missing[0]}, which {package} {metadata.version(package)} "
-            f"lacks. Install the tested version: pip install {package}=={tested}"
-        )
-
-
 def take_engine_options(
     given: dict[str, Any], belong_elsewhere: Mapping[str, str], timeout: float | timedelta = TIMEOUT
 ) -> dict[str, Any]:
@@ -58,38 +46,10 @@ def take_engine_options(
     return options | {"timeout": number("timeout", timeout if chosen is None else chosen)}
 
 
-def places_model(options: Mapping[str, Any]) -> bool:
-    """Whether the framework must leave the model where it is, since it may not fit the device whole."""
-    return options.get("stage") == 3 or bool(options.get("weights") or options.get("init"))
-
-
-def place_at_first_call(model: nn.Module, device: torch.device) -> None:
-    """For a model that is left to its engine, in case it is called before it has one."""
-
-    model.register_forward_pre_hook(functools.partial(_place_once, device))
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
-def _place_once(device: torch.device, model: nn.Module, args: object) -> None:
-    """It finds its own hooks by looking, so that a copy or a pickle of the model behaves alike."""
-    hooks = model._forward_pre_hooks
-    for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _place_once]:
-        del hooks[key]
-    model.to(device)
-
-
 def require_ddp_options(given: Mapping[str, Any]) -> None:
     """DDP's options are accepted, so that a program need not drop them."""
     if unknown := sorted(given.keys() - inspect.signature(nn.parallel.DistributedDataParallel).parameters):
         raise TypeError(f"{unknown[0]} is no option. The engine's are {', '.join(sorted(ENGINE_OPTIONS))}.")
-
-
-def with_ddp_options(options: Mapping[str, Any], ddp: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Of DDP's options, only those that keep tensors local change what is trained."""
-    local = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    if False in (ddp.get("broadcast_buffers"), ddp.get("forward_sync_buffers")):
-        local += [name for name, _ in model.named_buffers(remove_duplicate=False)]
-    return {**options, "ignore": ignored_paths(model, options.get("ignore")) + local}
 
 
 @contextlib.contextmanager

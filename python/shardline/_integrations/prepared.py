@@ -8,17 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.utils import _sync_module_states
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._engine import ShardedEngine, _call, _Guarded
-from .._world import init
-from .frameworks import places_model, with_ddp_options
+from .life_cycle import LifeCycle, is_candidate, is_trainable, make_whole
 
 #: The attribute of an optimizer that keeps its engine alive.
 _ENGINE = "_shardline_engine"
-_BROADCAST_BYTES = 250 << 20
 
 
 class PreparedModel(DistributedDataParallel):
@@ -52,7 +49,7 @@ class PreparedModel(DistributedDataParallel):
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def _without_engine(self) -> Any:
         """DDP averages the gradients even of a model whose optimizer the framework never sees."""
-        if not torch.is_grad_enabled() or not any(p.requires_grad for p in self.parameters()):
+        if not torch.is_grad_enabled() or not is_trainable(self):
             return self._runner
         if self._replicated is None:
             warnings.warn(
@@ -60,7 +57,7 @@ class PreparedModel(DistributedDataParallel):
                 "parameters is in an optimizer that was prepared or set up. Add its optimizer, or freeze it.",
                 stacklevel=2,
             )
-            self.module.to(init().device)  # it may have been left to an engine
+            make_whole(self.module)
             vars(self)["_replicated"] = DistributedDataParallel(self._runner, **self._ddp_options)
         self._replicated.require_backward_grad_sync = self._sync
         return self._replicated
@@ -120,8 +117,8 @@ def _parameters(optimizer: Optimizer) -> set[Tensor]:
 class Prepared:
     """Models and optimizers with parameters in common share an engine, which lives as long as they do."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = options
+    def __init__(self, life_cycle: LifeCycle) -> None:
+        self._life_cycle = life_cycle
         # Dicts keep the order, which must be the same on all ranks.
         self._models: weakref.WeakKeyDictionary[PreparedModel, None] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
@@ -144,14 +141,8 @@ class Prepared:
             members, stepping = self._connected_to(new)
             if members and stepping:
                 self._wrap(members, stepping)
-            elif (
-                isinstance(new, PreparedModel)
-                and torch.distributed.get_world_size() > 1
-                and not places_model(self.options)
-            ):
-                # As under DDP, all ranks have rank 0's weights from here on.
-                local = getattr(new.module, "_ddp_params_and_buffers_to_ignore", ())
-                _sync_module_states(new.module, torch.distributed.group.WORLD, _BROADCAST_BYTES, 0, local)  # type: ignore[arg-type]
+            elif isinstance(new, PreparedModel):
+                self._life_cycle.fill(new.module, new._ddp_options, companion=not is_candidate(new))
 
     def _connected_to(self, start: PreparedModel | Optimizer) -> tuple[list[PreparedModel], list[Optimizer]]:
         held: dict[PreparedModel | Optimizer, set[Tensor]] = {
@@ -177,9 +168,7 @@ class Prepared:
             or engine.optimizers != optimizers
             or modules not in ([engine.module], list(engine.module.children()))
         ):
-            whole = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
-            options = with_ddp_options(self.options, models[0]._ddp_options, whole)
-            engine = ShardedEngine(whole, optimizers, **options)
+            engine = self._life_cycle.train(modules, optimizers, models[0]._ddp_options)
         for model in models:
             model.attach(engine)
         for optimizer in optimizers:

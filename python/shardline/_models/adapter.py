@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._base.torch_internals import WRAPPERS, buffers_of, children_of, parameters_of, transient_buffers
+
 Named = list[tuple[str, Tensor, bool]]
 
-# torch.compile and checkpoint_wrapper put these into paths, but they are no part of the model.
-WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _DEEPEST = 32
 
@@ -34,7 +34,7 @@ class Loose(NamedTuple):
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     yield prefix, module
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
             yield from walk(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
 
@@ -51,7 +51,7 @@ def _parts(value: object) -> tuple[str, Iterator[tuple[str, object]]] | None:
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         return "list", ((f"[{index}]", part) for index, part in enumerate(value))
     if isinstance(value, nn.Module):
-        members = {**_attributes(value), **value._modules, **value._parameters, **value._buffers}
+        members = {**_attributes(value), **children_of(value), **parameters_of(value), **buffers_of(value)}
         return "attribute", ((f".{name}", part) for name, part in members.items())
     if isinstance(value, types.SimpleNamespace) or (
         dataclasses.is_dataclass(value) and not isinstance(value, type)
@@ -87,19 +87,19 @@ class ModelAdapter:
         waiting: list[nn.Module | None] = [self._model]
         while waiting:
             if (module := waiting.pop()) is not None:
-                parameters += module._parameters.values()
-                buffers += module._buffers.values()
-                waiting += reversed(list(module._modules.values()))
+                parameters += parameters_of(module).values()
+                buffers += buffers_of(module).values()
+                waiting += reversed(list(children_of(module).values()))
         return [t for t in parameters if t is not None], [t for t in buffers if t is not None]
 
     def named_tensors(self) -> tuple[Named, Named]:
         parameters: Named = []
         buffers: Named = []
         for prefix, module in walk(self._model):
-            transient = getattr(module, "_non_persistent_buffers_set", ())
-            parameters += [(prefix + n, t, True) for n, t in module._parameters.items() if t is not None]
+            transient = transient_buffers(module)
+            parameters += [(prefix + n, t, True) for n, t in parameters_of(module).items() if t is not None]
             buffers += [
-                (prefix + n, t, n not in transient) for n, t in module._buffers.items() if t is not None
+                (prefix + n, t, n not in transient) for n, t in buffers_of(module).items() if t is not None
             ]
         for name, tensor, _ in parameters + buffers:
             if nn.parameter.is_lazy(tensor):

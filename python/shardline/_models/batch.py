@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree
+
+from .._base.torch_internals import pytree
 
 _DEEPEST = 64
 
@@ -36,14 +37,14 @@ def map_tensors(batch: Any, change: Callable[[Tensor, tuple[str, ...]], Tensor])
     return visit(batch, (), ())
 
 
-def _registered(value: Any) -> _pytree.NodeDef | None:
+def _registered(value: Any) -> pytree.NodeDef | None:
     """How torch takes the value apart, if its type is registered with pytree.
 
     Mappings and dataclasses are copied instead, since pytree would drop their other attributes.
     """
     if isinstance(value, (Mapping, list, tuple)) or dataclasses.is_dataclass(value):
         return None
-    return _pytree.SUPPORTED_NODES.get(type(value))
+    return pytree.SUPPORTED_NODES.get(type(value))
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:

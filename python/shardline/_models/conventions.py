@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from .adapter import WRAPPERS, ModelAdapter
+from .._base.torch_internals import WRAPPERS, uncompiled
+from .adapter import ModelAdapter
 
 # What from_pretrained does for the files of older releases, in any model.
 _OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
@@ -21,9 +22,14 @@ _RENAMED = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.
 
 def _pretrained(model: nn.Module) -> Any:
     """The model if it is one of Transformers', and otherwise None."""
-    inner = getattr(model, "_orig_mod", model)
+    inner = uncompiled(model)
     library = sys.modules.get("transformers.modeling_utils")
     return inner if library and isinstance(inner, library.PreTrainedModel) else None
+
+
+def pretrained_initializer(module: nn.Module) -> Callable[[nn.Module], object] | None:
+    """What a model of Transformers' runs on each of its modules."""
+    return pretrained._init_weights if (pretrained := _pretrained(module)) is module else None
 
 
 def renamer(model: nn.Module) -> Callable[[str], str | None]:

@@ -1,7 +1,6 @@
 """Where a model's first values come from: its files, or its initialisers, run on one module at a time."""
 
 import functools
-import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.torch_internals import INITIALIZERS, TABLES, buffers_of, children_of, parameters_of
 from .adapter import ModelAdapter, walk
-from .conventions import PEFT_COPIES, original_of, renamer
+from .conventions import PEFT_COPIES, original_of, pretrained_initializer, renamer
 
 Init = Callable[[nn.Module], object]
 
 
 def _tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    return module._parameters, module._buffers
+    return parameters_of(module), buffers_of(module)
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
@@ -29,11 +29,11 @@ def _skeleton(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
     if id(module) not in twins:
         twin = twins[id(module)] = object.__new__(type(module))
         vars(twin).update(vars(module))
-        vars(twin)["_modules"] = {
+        vars(twin)[TABLES[0]] = {
             name: None if child is None else _skeleton(child, twins)
-            for name, child in module._modules.items()
+            for name, child in children_of(module).items()
         }
-        for kind, table in zip(("_parameters", "_buffers"), _tables(module), strict=True):
+        for kind, table in zip(TABLES[1:], _tables(module), strict=True):
             vars(twin)[kind] = {
                 name: None
                 if t is None
@@ -64,14 +64,13 @@ def _require_known_adapter(modules: dict[str, nn.Module], name: str) -> None:
 def _own_initializers(path: list[nn.Module]) -> Iterator[Callable[[], object]]:
     """What building the last of these modules, each inside the one before, would have run on it."""
     module = path[-1]
-    for name in ("reset_parameters", "_reset_parameters"):
+    for name in INITIALIZERS:
         if callable(reset := getattr(module, name, None)):
             yield reset
-    library = sys.modules.get("transformers.modeling_utils")
-    if library and (models := [each for each in path if isinstance(each, library.PreTrainedModel)]):
+    if initializers := list(filter(None, map(pretrained_initializer, path))):
         is_adapter = any(hasattr(each, "adapter_layer_names") for each in path[:-1])
-        if not is_adapter or path[-2]._modules.get("base_layer") is module:
-            yield functools.partial(models[-1]._init_weights, module)
+        if not is_adapter or children_of(path[-2]).get("base_layer") is module:
+            yield functools.partial(initializers[-1], module)
     if _is_lora(module) and (reset_lora := getattr(module, "reset_lora_parameters", None)):
         # Its second matrix must start at zero.
         configs: dict[str, Any] = next(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core
+from .._base.torch_internals import is_in_transform
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,7 +19,7 @@ class Linear(nn.Linear):
         if (
             torch.compiler.is_compiling()
             or torch.overrides.has_torch_function((input, self.weight))
-            or torch._C._are_functorch_transforms_active()
+            or is_in_transform()
             or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
         ):
             return super().forward(input)

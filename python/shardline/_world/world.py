@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
+from .._base.torch_internals import default_store
 from . import reporting, torch_group
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ def init(
         raise TypeError(f'devices must be "cpu" or a list such as [1, 2, 3], not {devices!r}')
     group = None
     if dist.is_initialized():
-        group = (dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
+        group = (default_store(), dist.get_rank(), dist.get_world_size())
     core = _core.join(listed, bool(share_devices), seconds(timeout or 0), group)
     if core.device.type == "cuda":
         torch.cuda.set_device(core.device)

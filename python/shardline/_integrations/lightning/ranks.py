@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._world import World, init
 from ..frameworks import TIMEOUT, meet, require_ddp_options, take_engine_options
+from ..life_cycle import LifeCycle
 
 
 class Ranks:
@@ -23,6 +24,7 @@ class Ranks:
     def _take_options(self, given: dict[str, Any], belong_elsewhere: Mapping[str, str]) -> None:
         """Leaves DDPStrategy's own in `given`."""
         self._options: dict[str, Any] = take_engine_options(given, belong_elsewhere)
+        self._life_cycle = LifeCycle(self._options)
 
     def _join(self: Any, start_torch_distributed: Callable[[], None]) -> None:
         started, expected = self.cluster_environment.world_size(), self.num_nodes * self.num_processes

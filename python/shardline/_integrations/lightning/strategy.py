@@ -1,18 +1,19 @@
 """The strategy, for `lightning.pytorch` and `pytorch_lightning` alike. Each adds its own DDPStrategy."""
 
 import contextlib
-import importlib
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._base.versions import self_test, uses
 from ..._checkpoints import load_weights
 from ..._engine import ShardedEngine, _Guarded, _report
-from ..frameworks import places_model, require_methods, with_ddp_options
+from ..life_cycle import make_whole
 from . import files
 from .ranks import Ranks
 from .signals import DeferredSignals
@@ -30,14 +31,24 @@ _BELONG_ELSEWHERE = {
 
 
 def require_internals(package: str, namespace: str) -> None:
-    connector = importlib.import_module(f"{namespace}.trainer.connectors.signal_connector")._SignalConnector
-    require_methods(package, "2.6.6", connector, "_slurm_sigusr_handler_fn", "_sigterm_notifier_fn")
-    loop = importlib.import_module(f"{namespace}.loops")._TrainingEpochLoop
-    require_methods(package, "2.6.6", loop, "advance")
+    signals = ("_slurm_sigusr_handler_fn", "_sigterm_notifier_fn", "received_sigterm")
+    self_test(
+        package,
+        uses(f"{namespace}.trainer.connectors.signal_connector", *signals)
+        | uses(f"{namespace}.trainer.trainer", "_signal_connector")
+        | uses(f"{namespace}.trainer.call", "tensor_init_context")
+        | uses(f"{namespace}.trainer.connectors.accelerator_connector", "_configure_launcher")
+        | uses(f"{namespace}.loops.training_epoch_loop", "advance", "_broadcast_sigterm_tensor")
+        | uses(
+            f"{namespace}.strategies.ddp", "_ddp_kwargs", "_layer_sync", "configure_ddp", "model_to_device"
+        )
+        | uses(f"{namespace}.strategies.launchers.multiprocessing", "update_main_process_results"),
+    )
 
 
 class Sharding(Ranks, _Base):
     strategy_name = "shardline"
+    _evaluates_shards = False
 
     def __init__(self, stage: int = 2, *, gather_optimizer_state: bool = False, **options: Any) -> None:
         self._take_options(options := {"stage": stage, **options}, _BELONG_ELSEWHERE)
@@ -55,15 +66,41 @@ class Sharding(Ranks, _Base):
         self.set_world_ranks()
         self._join(super().setup_distributed)
 
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if hasattr(self.launcher, "update_main_process_results"):
+            vars(self.launcher)["update_main_process_results"] = self._after_spawned_ranks
+
+    def _after_spawned_ranks(self, trainer: "Trainer", extra: dict[str, Any]) -> None:
+        launcher: Any = self.launcher
+        type(launcher).update_main_process_results(launcher, trainer, extra)
+        if trainer.state.fn == "fit":  # Lightning has copied the trained weights into this process's module
+            self._life_cycle.mark(trainer.lightning_module)
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """`configure_model` runs in here, and would build the whole model on the device."""
+        device = torch.device("cpu") if self._life_cycle.places else self.root_device
+        with super().tensor_init_context(empty_init), device:
+            yield
+
     def setup(self, trainer: "Trainer") -> None:
-        super().setup(trainer)
         self._signals.close()
-        if trainer.state.fn == "fit":
+        module, fits = trainer.lightning_module, trainer.state.fn == "fit"
+        self._evaluates_shards = not fits and self._options["stage"] == 3
+        if self._life_cycle.places and not fits:
+            self._life_cycle.fill(self.precision_plugin.convert_module(module), self._ddp_kwargs)
+        if self._evaluates_shards:
+            # DDPStrategy would write rank 0's values over the weights, which gives each rank a whole copy.
+            trainer.accelerator.setup(trainer)
+            self.setup_precision_plugin()
+        else:
+            super().setup(trainer)
+        if fits:
             self._signals.enter_context(DeferredSignals(trainer, self._options["timeout"]).installed())
 
     def model_to_device(self) -> None:
-        module = self.lightning_module
-        if module is None or module.trainer.state.fn != "fit" or not places_model(self._options):
+        if not self._life_cycle.places:
             super().model_to_device()
 
     def configure_ddp(self) -> None:
@@ -75,15 +112,13 @@ class Sharding(Ranks, _Base):
         module = trainer.lightning_module
         if not any(group["params"] for optimizer in self.optimizers for group in optimizer.param_groups):
             warnings.warn("There is no optimizer to shard, so this fit runs under DDP.", stacklevel=2)
-            super().model_to_device()
+            self._life_cycle.fill(module, self._ddp_kwargs)
+            make_whole(module)
             return super().configure_ddp()
-        options = with_ddp_options(self._options, self._ddp_kwargs, module)
         # Lightning has converted the module, and 16-bit weights get masters. Under "16-mixed" it also scales
         # the loss, and under "16-true" nobody would.
         precision = "fp16" if self.precision_plugin.precision == "16-true" else "fp32"
-        self.engine = ShardedEngine(module, self.optimizers, precision=precision, **options)
-        if places_model(options):
-            super().model_to_device()  # what the engine ignores, and the module's own record of its device
+        self.engine = self._life_cycle.train([module], self.optimizers, self._ddp_kwargs, precision=precision)
 
     # Training.
 
@@ -117,10 +152,11 @@ class Sharding(Ranks, _Base):
 
     def teardown(self) -> None:
         self._signals.close()
-        if self.engine is None:
+        if self.engine is None and not self._evaluates_shards:
             return super().teardown()
         # The module stays on its device, so that a checkpoint can still be saved after the fit.
-        self.engine._core.drain()
+        if self.engine is not None:
+            self.engine._core.drain()
         if self._layer_sync and self.model is not None:
             self.model = self._layer_sync.revert(self.model)
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
@@ -163,8 +199,12 @@ class Sharding(Ranks, _Base):
         return files.load(checkpoint_path, lambda file: read(file, *args, **kwargs))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if files.WHOLE_FOLDER in checkpoint and self.lightning_module is not None:
-            load_weights(self.lightning_module, checkpoint[files.WHOLE_FOLDER], strict)
+        module = self.lightning_module
+        assert module is not None, "the Trainer has connected it"
+        if self._life_cycle.lacks_values(module):  # converted later, a partitioned module would become whole
+            self._life_cycle.restore(self.precision_plugin.convert_module(module), self._ddp_kwargs)
+        if files.WHOLE_FOLDER in checkpoint:
+            load_weights(module, checkpoint[files.WHOLE_FOLDER], strict)
         else:
             super().load_model_state_dict(checkpoint, strict)
 

@@ -1,0 +1,95 @@
+"""Every private name of torch that the package uses, and a self-test of what it assumes of them."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from .versions import assuming, self_test
+
+__all__ = ["pytree"]
+
+with assuming("torch", "its private names are where they were"):
+    from torch._C import _are_functorch_transforms_active, _dispatch_key_parse
+    from torch._dynamo import callback_handler, convert_frame
+    from torch._ops import _higher_order_ops
+    from torch.distributed.distributed_c10d import _get_default_store
+    from torch.utils import _pytree as pytree
+
+default_store = _get_default_store
+is_in_transform = _are_functorch_transforms_active
+
+# A module's own tables, in which an entry may be None. Changing a table changes the module.
+TABLES = ("_modules", "_parameters", "_buffers")
+children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
+
+#: torch.compile and checkpoint_wrapper put these into paths, but they are no part of the model.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+#: The methods with which torch's modules initialise their tensors.
+INITIALIZERS = ("reset_parameters", "_reset_parameters")
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, WRAPPERS[0], model)
+
+
+def transient_buffers(module: nn.Module) -> Collection[str]:
+    return getattr(module, "_non_persistent_buffers_set", ())
+
+
+def ignored_by_ddp(model: nn.Module) -> Collection[str]:
+    return getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def pass_higher_order_operators() -> None:
+    """Those such as torch.cond are dispatched in Python, and refuse the key of the engine's hook."""
+    for each in _higher_order_ops.values():
+        each.fallthrough(_dispatch_key_parse("DeferredInit"))
+
+
+def has_compiled() -> bool:
+    return convert_frame.FRAME_COUNTER > 0
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
+
+
+def _modules_keep_their_tables() -> bool:
+    model = nn.Sequential(layer := nn.BatchNorm1d(1, device="meta"))
+    layer.register_buffer("scratch", None, persistent=False)
+    hook = layer.register_forward_pre_hook(print)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    return (
+        children_of(model) == {"0": layer}
+        and parameters_of(layer)["weight"] is layer.weight
+        and buffers_of(layer)["running_mean"] is layer.running_mean
+        and pre_hooks_of(layer) == {hook.id: print}
+        and [*transient_buffers(layer), *ignored_by_ddp(model)] == ["scratch", "0.bias"]
+    )
+
+
+def _wrappers_keep_their_names() -> bool:
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    wrapped: Any = torch.compile(checkpoint_wrapper(layer := nn.Identity()), backend="eager")
+    return wrapped.get_submodule(".".join(WRAPPERS)) is layer
+
+
+self_test(
+    "torch",
+    {
+        "a module keeps its parts in tables": _modules_keep_their_tables,
+        "wrappers hold a module under known names": _wrappers_keep_their_names,
+        "the dispatch key DeferredInit exists": lambda: _dispatch_key_parse("DeferredInit") is not None,
+        "higher-order operators are listed": lambda: _higher_order_ops["cond"].fallthrough,
+        "Dynamo reports its compiles": lambda: (has_compiled(), callback_handler.start_callbacks),
+        "pytree lists its containers": lambda: pytree.SUPPORTED_NODES[list].flatten_with_keys_fn,
+    },
+)

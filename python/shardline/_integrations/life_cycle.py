@@ -1,0 +1,193 @@
+"""The life of a model that is handed to a framework. An integration only says when each step is due."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import itertools
+import os
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import _core
+from .._base.torch_internals import ignored_by_ddp, pre_hooks_of
+from .._checkpoints import load_weights
+from .._engine import ShardedEngine, hold
+from .._engine.options import ignored_paths
+from .._world import init
+
+# The attribute of a model that says which `weights` it has had. It travels with the model's values, to a copy
+# or to a spawned process.
+_SOURCE = "_shardline_weights"
+# The options that say where weights are kept, and what they start from.
+_FOR_FILLING = ("stage", "bucket_bytes", "timeout", "ignore", "offload", "cache_bytes", "weights", "init")
+
+
+class State(enum.Enum):
+    #: As the program built it: on meta, or with each rank's own values, and without `weights`.
+    EMPTY = enum.auto()
+    #: On the device, partitioned in stage 3, with the values that it starts from.
+    FILLED = enum.auto()
+    #: An engine has taken it, and its values are those of the run.
+    TRAINING = enum.auto()
+
+
+@dataclasses.dataclass
+class _Life:
+    state: State = State.EMPTY
+    #: While it is empty: who fills it if it is called.
+    filler: "weakref.ref[LifeCycle] | None" = None
+    #: While it is filled in stage 3: what caches its weights.
+    holder: _core.Engine | None = None
+
+
+_lives: "weakref.WeakKeyDictionary[nn.Module, _Life]" = weakref.WeakKeyDictionary()
+
+
+def _life(model: nn.Module) -> _Life:
+    return _lives.setdefault(model, _Life())
+
+
+def _is_on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
+
+
+def is_trainable(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
+def is_candidate(model: nn.Module) -> bool:
+    """For `weights`, where models arrive in any order. A frozen one that has values is a companion."""
+    return is_trainable(model) or _is_on_meta(model)
+
+
+def is_placed(model: nn.Module) -> bool:
+    return _life(model).state is not State.EMPTY
+
+
+class LifeCycle:
+    """Takes models from empty through filled to training, with the options of one framework's line."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        #: Whether the framework must leave models where they are, since they may not fit the device whole.
+        self.places = options.get("stage") == 3 or bool(options.get("weights") or options.get("init"))
+        self.restart()
+
+    def restart(self) -> None:
+        """The next model counts as the first, which is the one that gets `weights`."""
+        self.weights = self._options.get("weights")
+
+    def receive(self, model: nn.Module, device: torch.device) -> None:
+        """In place of the framework's move to the device. It covers a call that comes before all else."""
+        if (life := _life(model)).state is State.EMPTY:
+            life.filler = weakref.ref(self)
+            model.register_forward_pre_hook(functools.partial(_place_once, device))
+
+    def lacks_values(self, model: nn.Module) -> bool:
+        return self.places and (self._weights_for([model]) is not None or _is_on_meta(model))
+
+    def fill(self, model: nn.Module, ddp: Mapping[str, Any], companion: bool = False, **more: Any) -> None:
+        """Collective. Before a model is used without an engine. A `companion` does not count as the first."""
+        life = _life(model)
+        with self._starting([model], companion) as weights:
+            if life.state is not State.TRAINING:
+                options = {name: self._options[name] for name in _FOR_FILLING if name in self._options}
+                options["ignore"] = ignored_paths(model, options.get("ignore"), of_others=True)
+                life.holder = None
+                holder = hold(model, **_with_ddp_options(options, ddp, model) | {"weights": weights} | more)
+                _lives[model] = _Life(State.FILLED, holder=holder if options.get("stage") == 3 else None)
+            elif weights is not None:
+                load_weights(model, weights, strict=False)
+
+    def restore(self, model: nn.Module, ddp: Mapping[str, Any]) -> None:
+        """Collective. Before a checkpoint is loaded, which needs memory, and must come after `weights`."""
+        if self.lacks_values(model):
+            self.fill(model, ddp, precision=self._options.get("precision", "fp32"))
+
+    def train(
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        ddp: Mapping[str, Any],
+        **more: Any,
+    ) -> ShardedEngine:
+        """Collective. The models share the engine."""
+        whole = models[0] if len(models) == 1 else nn.ModuleList(models)
+        with self._starting(models) as weights:
+            for model in models:
+                _life(model).holder = None  # so that its blocks are freed as the new ones are filled
+            options = _with_ddp_options(self._options, ddp, whole) | {"weights": weights} | more
+            engine = ShardedEngine(whole, optimizers, **options)
+        _lives.update({model: _Life(State.TRAINING) for model in models})
+        return engine
+
+    def mark(self, model: nn.Module) -> None:
+        """The model has values that come from `weights`, or from training that started there."""
+        if self.weights is not None:
+            vars(model)[_SOURCE], self.weights = os.path.abspath(self.weights), None
+
+    def _weights_for(self, models: Sequence[nn.Module]) -> Any:
+        if not isinstance(self.weights, (str, os.PathLike)):
+            return self.weights  # the engine says what is wrong with anything but None
+        had = {vars(module).get(_SOURCE) for model in models for module in model.modules()}
+        return None if os.path.abspath(self.weights) in had else self.weights
+
+    @contextlib.contextmanager
+    def _starting(self, models: Sequence[nn.Module], companion: bool = False) -> Iterator[Any]:
+        """Yields the `weights` that are due. They stay due if the block fails."""
+        is_new = all(_life(model).state is State.EMPTY and _SOURCE not in vars(model) for model in models)
+        if is_new and not companion and self.weights is None and self._options.get("weights"):
+            warnings.warn(
+                f"weights= went to the first model, so this {type(models[0]).__name__} does not get them.",
+                stacklevel=2,
+            )
+        with torch.inference_mode(False):
+            yield None if companion else self._weights_for(models)
+            for model in models:
+                _remove_hooks(model)
+                if self.places:
+                    model.to(init().device)  # what the engine ignores. It already has the rest there.
+        if not companion:
+            self.mark(models[0])
+
+
+def make_whole(model: nn.Module) -> None:
+    """For a filled model that turns out to train without an engine."""
+    life = _life(model)
+    for parameter in model.parameters():
+        if life.holder is not None and parameter.requires_grad:
+            parameter.data = parameter.detach().clone()
+    life.holder = None
+
+
+def _with_ddp_options(options: Mapping[str, Any], ddp: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Of DDP's options, only those that keep tensors local change what is trained."""
+    local = list(ignored_by_ddp(model))
+    if False in (ddp.get("broadcast_buffers"), ddp.get("forward_sync_buffers")):
+        local += [name for name, _ in model.named_buffers(remove_duplicate=False)]
+    return {**options, "ignore": ignored_paths(model, options.get("ignore")) + local}
+
+
+def _remove_hooks(model: nn.Module) -> None:
+    """It finds them by looking, so that a copy or a pickle of the model behaves alike."""
+    hooks = pre_hooks_of(model)
+    for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _place_once]:
+        del hooks[key]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+def _place_once(device: torch.device, model: nn.Module, args: object) -> None:
+    """An empty model is called, perhaps on one rank alone. So it goes to the device whole, if it can."""
+    filler = _life(model).filler
+    if (life_cycle := filler() if filler else None) and life_cycle.lacks_values(model):
+        life_cycle.fill(model, {})
+    else:
+        _remove_hooks(model)
+        model.to(device)
