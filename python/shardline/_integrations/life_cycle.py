@@ -42,7 +42,7 @@ class State(enum.Enum):
 class _Life:
     state: State = State.EMPTY
     #: While it is empty: who fills it if it is called.
-    filler: "weakref.ref[LifeCycle] | None" = None
+    filler: "LifeCycle | None" = None
     #: While it is filled in stage 3: what caches its weights.
     holder: _core.Engine | None = None
 
@@ -87,7 +87,7 @@ class LifeCycle:
     def receive(self, model: nn.Module, device: torch.device) -> None:
         """In place of the framework's move to the device. It covers a call that comes before all else."""
         if (life := _life(model)).state is State.EMPTY:
-            life.filler = weakref.ref(self)
+            life.filler = self
             model.register_forward_pre_hook(functools.partial(_place_once, device))
 
     def lacks_values(self, model: nn.Module) -> bool:
@@ -185,8 +185,7 @@ def _remove_hooks(model: nn.Module) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _place_once(device: torch.device, model: nn.Module, args: object) -> None:
     """An empty model is called, perhaps on one rank alone. So it goes to the device whole, if it can."""
-    filler = _life(model).filler
-    if (life_cycle := filler() if filler else None) and life_cycle.lacks_values(model):
+    if (life_cycle := _life(model).filler) and life_cycle.lacks_values(model):
         life_cycle.fill(model, {})
     else:
         _remove_hooks(model)

@@ -26,7 +26,7 @@ from ..._world import World
 
 Checkpoint = dict[str, Any]
 
-#: In a loaded checkpoint that is a folder alone, as version 0.1 wrote it: that folder.
+#: In a loaded checkpoint that is a folder alone, as early builds of 0.1 wrote it: that folder.
 WHOLE_FOLDER = "shardline_folder"
 # In a loaded checkpoint: the folder beside the file.
 _SHARDS = "shardline_shards"
@@ -100,7 +100,7 @@ def save(
 
 def _commit(pending: Path, target: Path, state_dict: Mapping[str, Any], engine: ShardedEngine | None) -> None:
     shards = pending.parent
-    if (target / "manifest.json").is_file() and not target.is_symlink():  # a checkpoint of version 0.1
+    if (target / "manifest.json").is_file() and not target.is_symlink():  # a folder alone
         shutil.rmtree(target)
     os.replace(pending, target)
     for leftover in [shards / _TAIL, shards / _WEIGHTS, *shards.glob("*.pending")]:
