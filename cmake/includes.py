@@ -14,6 +14,11 @@ PACKAGE = "python/shardline"
 PUBLIC = "include/shardline/"
 WITHOUT_TORCH = ("kernels/", "engine/util/", "engine/plan/", "engine/host/")
 TORCH = re.compile(r"(ATen|c10|torch)/")
+TORCH_INTERNALS = "_base/torch_internals.py"
+PRIVATE_IN_TORCH = re.compile(
+    r"\b(torch|dist|nn)(\.\w+)*(\.| import (\w+, )*)_[a-zA-Z]\w*"
+    r"|(?<!self)\._(modules|parameters|buffers|\w+_hooks)\b"
+)
 TORCH_EXCEPTION = "c10/util/Exception.h"
 
 
@@ -93,6 +98,8 @@ def python_problems(package: Path, order: list[str]) -> Iterator[str]:
     for file, names in graph.items():
         if "/" in file and row(file) == len(order):
             yield f"{file} is in a folder that the table in docs/architecture.md lacks"
+        if file != TORCH_INTERNALS and (private := PRIVATE_IN_TORCH.search((package / file).read_text())):
+            yield f"{file} uses {private[0]}, which is private in torch and belongs in {TORCH_INTERNALS}"
         for name in names:
             if row(name) > row(file):
                 yield f"{file} imports {name}, which is not above it in docs/architecture.md"

@@ -2,24 +2,32 @@
 
 import operator
 from collections.abc import Callable, Collection
+from types import CellType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from .versions import assuming, self_test
 
-__all__ = ["pytree"]
+__all__ = ["TorchDispatchMode", "pytree"]
 
 with assuming("torch", "its private names are where they were"):
-    from torch._C import _are_functorch_transforms_active, _dispatch_key_parse
+    from torch import _foreach_mul_
+    from torch._C import _are_functorch_transforms_active, _disabled_torch_function_impl, _dispatch_key_parse
     from torch._dynamo import callback_handler, convert_frame
     from torch._ops import _higher_order_ops
+    from torch._prims_common import is_non_overlapping_and_dense_or_false
     from torch.distributed.distributed_c10d import _get_default_store
     from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode
 
 default_store = _get_default_store
 is_in_transform = _are_functorch_transforms_active
+is_dense = is_non_overlapping_and_dense_or_false
+multiply_each_ = _foreach_mul_
+no_torch_function = _disabled_torch_function_impl
 
 # A module's own tables, in which an entry may be None. Changing a table changes the module.
 TABLES = ("_modules", "_parameters", "_buffers")
@@ -32,6 +40,12 @@ pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = operator.attrgetter("_forw
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 #: The methods with which torch's modules initialise their tensors.
 INITIALIZERS = ("reset_parameters", "_reset_parameters")
+#: The method of a stock optimizer that makes its state.
+MAKES_STATE = "_init_group"
+#: The attributes that torch sets on an optimizer as it is used.
+MARKS_OF_USE = ("_opt_called", "_warned_capturable_if_run_uncaptured")
+
+_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -44,6 +58,19 @@ def transient_buffers(module: nn.Module) -> Collection[str]:
 
 def ignored_by_ddp(model: nn.Module) -> Collection[str]:
     return getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def hook_tables(optimizer: Optimizer) -> list[str]:
+    """The attributes that hold its hooks."""
+    return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
+
+
+def cell_beneath_hooks(step: Any) -> CellType | None:
+    """Torch wraps each class's step() in a function that runs the hooks. This cell holds what that calls."""
+    if getattr(step, "__code__", None) is not _HOOK_RUNNER:
+        return None
+    cell: CellType = step.__closure__[_HOOK_RUNNER.co_freevars.index("func")]
+    return cell
 
 
 def pass_higher_order_operators() -> None:
@@ -82,11 +109,26 @@ def _wrappers_keep_their_names() -> bool:
     return wrapped.get_submodule(".".join(WRAPPERS)) is layer
 
 
+def _a_step_can_be_diverted() -> bool:
+    class Probe(Optimizer):
+        def step(self, closure: Any = None) -> Any:
+            return "own"
+
+    probe, hooked = Probe([torch.empty(0, device="meta")], {}), []
+    probe.register_step_post_hook(lambda *_: hooked.append(True))
+    if (cell := cell_beneath_hooks(Probe.step)) is not None:
+        cell.cell_contents = lambda _: "diverted"
+    hooks = sum(len(vars(probe)[name]) for name in hook_tables(probe))
+    return (probe.step(), hooked, hooks) == ("diverted", [True], 1)
+
+
 self_test(
     "torch",
     {
         "a module keeps its parts in tables": _modules_keep_their_tables,
         "wrappers hold a module under known names": _wrappers_keep_their_names,
+        "an optimizer's step can be diverted beneath its hooks": _a_step_can_be_diverted,
+        f"Adam makes its state in {MAKES_STATE}": lambda: hasattr(torch.optim.Adam, MAKES_STATE),
         "the dispatch key DeferredInit exists": lambda: _dispatch_key_parse("DeferredInit") is not None,
         "higher-order operators are listed": lambda: _higher_order_ops["cond"].fallthrough,
         "Dynamo reports its compiles": lambda: (has_compiled(), callback_handler.start_callbacks),

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from .._base.torch_internals import cell_beneath_hooks, hook_tables
+
 #: The attribute of an optimizer that holds its Takeover.
 TAKEOVER = "_shardline_takeover"
 
-_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 _DIVERTED = "_shardline_own_step"
 
 
@@ -21,24 +22,16 @@ def _definer(optimizer: Optimizer) -> Any:
     return next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
 
 
-def _runs_hooks(function: object) -> bool:
-    return getattr(function, "__code__", None) is _HOOK_RUNNER
-
-
 def _step_cell(optimizer: Optimizer) -> CellType | None:
-    """Torch wraps each class's step() in a function that runs the hooks. This cell holds what that calls.
-
-    It leaves out a step() that was made with functools.wraps of another, since that looks wrapped already.
-    """
+    """Torch leaves a step() unwrapped that was made with functools.wraps of another, which looks wrapped."""
     kind = _definer(optimizer)
-    runner = (
-        inspect.unwrap(kind.step, stop=_runs_hooks) if kind.__module__.startswith("torch.") else kind.step
-    )
-    return runner.__closure__[_HOOK_RUNNER.co_freevars.index("func")] if _runs_hooks(runner) else None
+    if not kind.__module__.startswith("torch."):
+        return cell_beneath_hooks(kind.step)
+    return cell_beneath_hooks(inspect.unwrap(kind.step, stop=cell_beneath_hooks))
 
 
 def can_take_over(optimizer: Optimizer) -> bool:
-    return hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
+    return bool(hasattr(optimizer, "__dict__") and hook_tables(optimizer))
 
 
 def own_step(optimizer: Optimizer) -> Callable[..., Any]:
@@ -62,8 +55,7 @@ def temporarily(target: dict[str, Any], /, **values: Any) -> Iterator[None]:
 
 def detached(optimizer: Optimizer, **attributes: Any) -> contextlib.AbstractContextManager[None]:
     """With other attributes, and with no hooks and no engine for the stock methods that a subclass calls."""
-    hooks = (name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks"))
-    attributes |= {name: OrderedDict() for name in hooks}
+    attributes |= {name: OrderedDict() for name in hook_tables(optimizer)}
     return temporarily(vars(optimizer), **attributes, **{TAKEOVER: None})
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils import _pytree
 
 from .. import _core
+from .._base.torch_internals import is_dense, pytree
 from . import settings
 from .detour import detached, own_step, temporarily
 from .state import Entry, StateRow, UserState
@@ -93,17 +93,12 @@ class LocalOptimizer:
 
         def has_gaps(value: object) -> bool:
             return isinstance(value, Tensor) and not (
-                value.layout == torch.strided
-                and (
-                    value.is_contiguous() or torch._prims_common.is_non_overlapping_and_dense_or_false(value)
-                )
+                value.layout == torch.strided and (value.is_contiguous() or is_dense(value))
             )
 
         entry = self.state[parameter]
-        if any(map(has_gaps, _pytree.tree_leaves(entry))):
-            entry.update(
-                _pytree.tree_map_only(has_gaps, lambda tensor: tensor.to_dense().contiguous(), entry)
-            )
+        if any(map(has_gaps, pytree.tree_leaves(entry))):
+            entry.update(pytree.tree_map_only(has_gaps, lambda tensor: tensor.to_dense().contiguous(), entry))
         return self._codec.encode(parameter, entry)
 
     def _numbers(self) -> dict[str, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base import values
+from .._base.torch_internals import MARKS_OF_USE
 from .detour import detached
 
 Settings = dict[str, Any]
@@ -17,7 +18,7 @@ Settings = dict[str, Any]
 # These describe the group's members or PyTorch's implementation, not the update.
 _NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable"})
 # A schedule moves the first through zero, and torch sets the others as an optimizer is used.
-_NOT_SWITCHES = frozenset({"lr", "_opt_called", "_warned_capturable_if_run_uncaptured", "grad_scale"})
+_NOT_SWITCHES = frozenset({"lr", *MARKS_OF_USE, "grad_scale"})
 #: Among the first group's settings: the entries of `optimizer.state` that belong to no parameter.
 SHARED_STATE = "__state__"
 #: There too: what the class's own state_dict() adds.

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from .._base import values as codec
+from .._base.torch_internals import no_torch_function
 from .table import Known
 
 StateRow = tuple[Tensor, int, str, dict[str, Tensor]]
@@ -30,7 +31,7 @@ _DEEPEST = 8
 class StandIn(Tensor):
     """Copying or pickling a tensor reads its memory without an operator, so these gather it first."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()

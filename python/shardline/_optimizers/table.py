@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import optim
 from torch.optim import Optimizer
 
+from .._base.torch_internals import MAKES_STATE
 from .detour import can_take_over, own_step
 
 FUSED, BY_SLICE, BY_TENSOR = "fused", "by slice", "by tensor"
@@ -49,7 +50,7 @@ def look_up(optimizer: Optimizer) -> Known | None:
         return None
     for method, ours in (
         ("step", own_step(optimizer)),
-        ("_init_group", getattr(optimizer, "_init_group", None)),
+        (MAKES_STATE, getattr(optimizer, MAKES_STATE, None)),
     ):
         theirs = getattr(stock, method, None)
         if theirs and inspect.unwrap(getattr(ours, "__func__", ours), stop=_is_users) is not inspect.unwrap(

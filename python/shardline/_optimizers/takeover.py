@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils import _pytree
 
 from .. import _core
+from .._base.torch_internals import multiply_each_, pytree
 from .adapter import OptimizerAdapter
 from .detour import TAKEOVER, divert
 
@@ -89,7 +89,7 @@ class Takeover:
                 (parameter, name, value) for name, value in state[key].items() if name != "step"
             ]
             # The class may look for its keys as it loads.
-            state[key] = _pytree.tree_map_only(
+            state[key] = pytree.tree_map_only(
                 Tensor, lambda value: torch.empty(0) if value.dim() else value, state[key]
             )
         return {**state_dict, "state": state}
@@ -98,7 +98,7 @@ class Takeover:
         for parameter, name, value in self._held_back:
             if isinstance(value, Tensor) and value.dim() == 0:
                 value = value.to(parameter.device)
-            if any(isinstance(leaf, Tensor) for leaf in _pytree.tree_leaves(value)):
+            if any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value)):
                 optimizer.state[parameter][name] = value
         self._held_back = []
 
@@ -125,5 +125,5 @@ def _unscale(optimizer: Optimizer) -> bool:
             torch.nan,
             1.0 if scale is None else scale.reshape(()).double().reciprocal(),
         )
-        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        multiply_each_(gradients, factor.to(gradients[0].device))
     return True

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _core
+from .._base.torch_internals import TorchDispatchMode
 from . import settings
 from .local import LocalOptimizer
 from .shadows import Shadows, generators_of, small_shape, twin_of, without_trace
