@@ -25,8 +25,8 @@ from .._world import init
 # The attribute of a model that says which `weights` it has had. It travels with the model's values, to a copy
 # or to a spawned process.
 _SOURCE = "_shardline_weights"
-# The options that say where weights are kept, and what they start from.
-_FOR_FILLING = ("stage", "bucket_bytes", "timeout", "ignore", "offload", "cache_bytes", "weights", "init")
+# The options that wait for an optimizer. A cast before that would lose the master weights' low bits.
+_FOR_TRAINING = ("precision", "rule")
 
 
 class State(enum.Enum):
@@ -98,7 +98,7 @@ class LifeCycle:
         life = _life(model)
         with self._starting([model], companion) as weights:
             if life.state is not State.TRAINING:
-                options = {name: self._options[name] for name in _FOR_FILLING if name in self._options}
+                options = {name: value for name, value in self._options.items() if name not in _FOR_TRAINING}
                 options["ignore"] = ignored_paths(model, options.get("ignore"), of_others=True)
                 life.holder = None
                 holder = hold(model, **_with_ddp_options(options, ddp, model) | {"weights": weights} | more)

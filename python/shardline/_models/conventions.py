@@ -29,7 +29,8 @@ def _pretrained(model: nn.Module) -> Any:
 
 def pretrained_initializer(module: nn.Module) -> Callable[[nn.Module], object] | None:
     """What a model of Transformers' runs on each of its modules."""
-    return pretrained._init_weights if (pretrained := _pretrained(module)) is module else None
+    pretrained = _pretrained(module)
+    return pretrained._init_weights if pretrained is not None and uncompiled(module) is module else None
 
 
 def renamer(model: nn.Module) -> Callable[[str], str | None]:
