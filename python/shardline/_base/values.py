@@ -7,7 +7,7 @@ import io
 import json
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -103,7 +103,7 @@ _KINDS = [
     ),
 ]
 
-_DECODERS: dict[str, Callable[[Any], object]] = {
+DECODERS: dict[str, Callable[[Any], object]] = {
     **{kind.tag: kind.restore for kind in _KINDS},
     "dict": dict,
     "OrderedDict": OrderedDict,
@@ -116,14 +116,27 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def _tagged(kind: str, value: object) -> dict[str, object]:
-    return {_TAG: kind, "value": value}
+class Encoder:
+    """Walks a value. A subclass may add types, and spell tags and paths in its own way."""
 
-
-class _Encoder:
     def __init__(self, inline: bool) -> None:
         self._inline = inline
         self.tensors: dict[str, Tensor] = {}
+
+    def tagged(self, kind: str, value: object) -> object:
+        return {_TAG: kind, "value": value}
+
+    def path_to(self, path: str, key: object) -> str:
+        return f"{path}[{key!r}]"
+
+    def items(self, parts: Iterable[object], path: str, depth: int) -> list[object]:
+        return [self.encode(part, self.path_to(path, index), depth + 1) for index, part in enumerate(parts)]
+
+    def pairs(self, value: Mapping[Any, Any], path: str, depth: int) -> list[list[object]]:
+        return [
+            [self.encode(key, path, depth + 1), self.encode(part, self.path_to(path, key), depth + 1)]
+            for key, part in value.items()
+        ]
 
     def encode(self, value: Any, path: str, depth: int) -> object:
         if depth > _DEEPEST:
@@ -138,75 +151,86 @@ class _Encoder:
         ):
             return value
         if isinstance(value, list):
-            return [self.encode(part, f"{path}[{index}]", depth + 1) for index, part in enumerate(value)]
+            return self.items(value, path, depth)
         if isinstance(value, Mapping):
             return self._mapping(value, path, depth)
         if isinstance(value, bytes):
             if self._inline or len(value) <= _MOST_INLINE_BYTES:
-                return _tagged("bytes", base64.b64encode(value).decode())
-            return _tagged("stored_bytes", self._tensor(_bytes_tensor(value), path))
+                return self.tagged("bytes", base64.b64encode(value).decode())
+            return self.tagged("stored_bytes", self._tensor(_bytes_tensor(value), path))
         if isinstance(value, Tensor):
             return self._tensor(value.detach(), path)
         if type(value).__module__ == "numpy" and type(value).__name__ in ("ndarray", "memmap"):
             if value.dtype.hasobject:
                 raise TypeError(f"{path} is an array of objects, which a checkpoint cannot hold. Use a list.")
-            return _tagged("ndarray", self.encode(_array_bytes(value), path, depth))
+            return self.tagged("ndarray", self.encode(_array_bytes(value), path, depth))
         for kind in _KINDS:
             if isinstance(value, kind.cls):
-                return _tagged(kind.tag, self.encode(kind.simplify(value), path, depth))
+                simple = kind.simplify(value)
+                encode: Any = self.items if isinstance(simple, list) else self.encode
+                return self.tagged(kind.tag, encode(simple, path, depth))
         raise TypeError(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. "
             "Use numbers, text, bytes, paths, tensors, arrays, and containers of them."
         )
 
     def _mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> object:
-        pairs = [
-            [self.encode(key, path, depth + 1), self.encode(part, f"{path}[{key!r}]", depth + 1)]
-            for key, part in value.items()
-        ]
+        pairs = self.pairs(value, path, depth)
         if type(value) in (Counter, OrderedDict):
-            return _tagged(type(value).__name__, pairs)
+            return self.tagged(type(value).__name__, pairs)
         plain = all(isinstance(key, str) and key != _TAG for key, _ in pairs)
-        return {key: part for key, part in pairs} if plain else _tagged("dict", pairs)
+        return {key: part for key, part in pairs} if plain else self.tagged("dict", pairs)
 
     def _tensor(self, tensor: Tensor, path: str) -> object:
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
             raise TypeError(f"{path} is no dense tensor with values, which a checkpoint needs. Convert it.")
         if tensor.is_complex():
-            return _tagged("complex_tensor", self._tensor(torch.view_as_real(tensor.resolve_conj()), path))
+            return self.tagged(
+                "complex_tensor", self._tensor(torch.view_as_real(tensor.resolve_conj()), path)
+            )
         if self._inline:
             data = _tensor_bytes(
                 tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
             )
             dtype = str(tensor.dtype).removeprefix("torch.")
-            return _tagged("tensor", [dtype, list(tensor.shape), base64.b64encode(data).decode()])
+            return self.tagged("tensor", [dtype, list(tensor.shape), base64.b64encode(data).decode()])
         name = path[:_LONGEST_NAME]
         if name in self.tensors:
             name += f" {len(self.tensors)}"
         self.tensors[name] = tensor
-        return _tagged("stored_tensor", name)
+        return self.tagged("stored_tensor", name)
 
 
 def dumps(value: object, path: str = "extra") -> Payload:
     """Raises TypeError, with the path to the part that cannot be stored."""
-    encoder = _Encoder(inline=False)
+    encoder = Encoder(inline=False)
     return Payload(json.dumps(encoder.encode(value, path, 0)), encoder.tensors)
 
 
 def loads(text: str, tensors: Mapping[str, Tensor]) -> Any:
-    return decode(json.loads(text), {**_DECODERS, "stored_tensor": tensors.__getitem__})
+    return decode(json.loads(text), {**DECODERS, "stored_tensor": tensors.__getitem__})
 
 
 def encode(value: object, path: str = "extra") -> object:
     """For small values: like `dumps`, but with any tensors inside the JSON."""
-    return _Encoder(inline=True).encode(value, path, 0)
+    return Encoder(inline=True).encode(value, path, 0)
 
 
-def decode(value: object, decoders: Mapping[str, Callable[[Any], object]] = _DECODERS) -> Any:
+def _untagged(node: dict[str, Any]) -> tuple[object, object]:
+    return (node[_TAG], node["value"]) if node.keys() == {_TAG, "value"} else (None, None)
+
+
+def decode(
+    value: object,
+    decoders: Mapping[str, Callable[[Any], object]] = DECODERS,
+    untagged: Callable[[dict[str, Any]], tuple[object, object]] = _untagged,
+) -> Any:
+    """`untagged` undoes the encoder's `tagged`."""
     if isinstance(value, list):
-        return [decode(part, decoders) for part in value]
+        return [decode(part, decoders, untagged) for part in value]
     if not isinstance(value, dict):
         return value
-    if value.keys() == {_TAG, "value"} and isinstance(value[_TAG], str) and value[_TAG] in decoders:
-        return decoders[value[_TAG]](decode(value["value"], decoders))
-    return {key: decode(part, decoders) for key, part in value.items()}
+    kind, content = untagged(value)
+    if isinstance(kind, str) and kind in decoders:
+        return decoders[kind](decode(content, decoders, untagged))
+    return {key: decode(part, decoders, untagged) for key, part in value.items()}

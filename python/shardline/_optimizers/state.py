@@ -11,7 +11,7 @@ import json
 import operator
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -155,6 +155,51 @@ class FusedState(ShownState):
         )
 
 
+class _EntryEncoder(codec.Encoder):
+    """An entry, as the checkpoint's format spells it. Its large tensors become slots."""
+
+    def __init__(self, slots: set[str], class_named: Callable[[str, str], Any]) -> None:
+        super().__init__(inline=True)
+        self._slots, self._class_named = slots, class_named
+
+    def tagged(self, kind: str, value: object) -> object:
+        return {kind: value}
+
+    def path_to(self, path: str, key: object) -> str:
+        return f"{path}.{key}" if path else f"{key}"
+
+    def encode(self, value: Any, path: str, depth: int) -> object:
+        if value is None or isinstance(value, (int, float, str)):
+            return value
+        if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
+            if value.dim() == 0 and path not in self._slots and not isinstance(value, StandIn):
+                number = 0 if value.is_meta else value.item()
+                return {"scalar": [str(value.dtype).removeprefix("torch."), number, value.is_cpu]}
+            while path in self.tensors:
+                path += "'"
+            self.tensors[path] = value
+            return {"slot": path}
+        name = [type(value).__module__, type(value).__qualname__]
+        if depth >= _DEEPEST or isinstance(value, Unavailable):
+            pass
+        elif isinstance(value, dict) and not any(isinstance(key, Tensor) for key in value):
+            return {"dict": self.pairs(value, path, depth)}
+        elif isinstance(value, deque):
+            return {"deque": [self.items(value, path, depth), value.maxlen]}
+        elif isinstance(value, list):
+            return {"list": self.items(value, path, depth)}
+        elif self._class_named(*name) is type(value) and isinstance(value, Tensor):
+            inner, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
+            fields = [{key: getattr(value, key) for key in inner}, context, value.shape, value.stride()]
+            return {"subclass": [*name, self.items(fields, path, depth)]}
+        elif self._class_named(*name) is type(value):
+            return {"instance": [*name, self.encode(vars(value), path, depth + 1)]}
+        elif not isinstance(value, (Tensor, Mapping)):
+            with contextlib.suppress(TypeError):
+                return super().encode(value, path, depth)
+        return {"object": value.kind if isinstance(value, Unavailable) else type(value).__name__}
+
+
 class UserState(ShownState):
     """That of any other class: plain values and tensors, in containers and in objects of its own package."""
 
@@ -188,47 +233,11 @@ class UserState(ShownState):
         return kind if is_plain or hasattr(kind, "__tensor_flatten__") else None
 
     def encode(self, parameter: Tensor, entry: Entry) -> StateRow:
-        slots: dict[str, Tensor] = {}
-
-        def visit(value: Any, path: str, depth: int) -> object:
-            if value is None or isinstance(value, (bool, int, float, str)):
-                return value
-            if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
-                if value.dim() == 0 and path not in self.slots and not isinstance(value, StandIn):
-                    number = 0 if value.is_meta else value.item()
-                    return {"scalar": [str(value.dtype).removeprefix("torch."), number, value.is_cpu]}
-                while path in slots:
-                    path += "'"
-                slots[path] = value
-                return {"slot": path}
-
-            def parts(pairs: Iterable[tuple[Any, Any]]) -> list[object]:
-                return [visit(part, f"{path}.{key}" if path else f"{key}", depth + 1) for key, part in pairs]
-
-            name = [type(value).__module__, type(value).__qualname__]
-            if depth >= _DEEPEST or isinstance(value, Unavailable):
-                pass
-            elif isinstance(value, dict) and not any(isinstance(key, Tensor) for key in value):
-                return {"dict": list(zip(parts(enumerate(value)), parts(value.items()), strict=True))}
-            elif isinstance(value, deque):
-                return {"deque": [parts(enumerate(value)), value.maxlen]}
-            elif isinstance(value, (list, tuple)):
-                return {"list" if isinstance(value, list) else "tuple": parts(enumerate(value))}
-            elif self._class_named(*name) is type(value) and isinstance(value, Tensor):
-                inner, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
-                fields = [{key: getattr(value, key) for key in inner}, context, value.shape, value.stride()]
-                return {"subclass": [*name, parts(enumerate(fields))]}
-            elif self._class_named(*name) is type(value):
-                return {"instance": [*name, visit(vars(value), path, depth + 1)]}
-            elif not isinstance(value, (Tensor, dict)):
-                with contextlib.suppress(TypeError):
-                    return {"value": json.dumps(codec.encode(value))}
-            return {"object": value.kind if isinstance(value, Unavailable) else type(value).__name__}
-
-        values = json.dumps(visit(entry, "", 0)) if entry else ""
+        encoder = _EntryEncoder(self.slots, self._class_named)
+        values = json.dumps(encoder.encode(entry, "", 0)) if entry else ""
         step = entry.get("step")
         counts = isinstance(step, (int, float)) or (type(step) is Tensor and step.dim() == 0)
-        return parameter, int(entry["step"]) if counts else -1, values, slots
+        return parameter, int(entry["step"]) if counts else -1, values, encoder.tensors
 
     def decode(self, row: StateRow, local: Entry | None = None) -> Entry:
         """An object that cannot travel is taken from the entry that is shown, or else from `local`."""
@@ -237,33 +246,27 @@ class UserState(ShownState):
             counts = slots and (self.known is None or "step" in self.known.numbers)
             return {"step": torch.tensor(float(steps), device="cpu"), **slots} if counts else dict(slots)
 
-        def visit(node: Any, key: object = None) -> Any:
-            if not isinstance(node, dict):
-                return node
-            ((kind, content),) = node.items()
-            if kind == "slot":
-                return slots[content]
-            if kind == "scalar":
-                dtype, value, on_cpu = content
-                # The moments of a parameter that is a single number must be where the parameter is.
-                on_cpu = on_cpu and (parameter.dim() > 0 or key == "step")
-                return torch.tensor(value, dtype=vars(torch)[dtype], device="cpu" if on_cpu else self._device)
-            if kind == "dict":
-                return {visit(key): visit(part, key) for key, part in content}
-            if kind == "deque":
-                return deque(map(visit, content[0]), content[1])
-            if kind in ("list", "tuple"):
-                return (list if kind == "list" else tuple)(map(visit, content))
-            if kind == "value":
-                return codec.decode(json.loads(content))
-            if kind == "object" or (made := self._class_named(*content[:2])) is None:
-                return Unavailable(content if kind == "object" else content[1])
-            if kind == "subclass":
-                return made.__tensor_unflatten__(*map(visit, content[2]))
-            vars(instance := object.__new__(made)).update(visit(content[2]))
-            return instance
+        def scalar(follows: bool, content: list[Any]) -> Tensor:
+            dtype, value, on_cpu = content
+            device = "cpu" if on_cpu and not follows else self._device
+            return torch.tensor(value, dtype=vars(torch)[dtype], device=device)
 
-        entry: Entry = visit(json.loads(values))
+        def instance(content: list[Any]) -> object:
+            if (kind := self._class_named(*content[:2])) is None:
+                return Unavailable(content[1])
+            if issubclass(kind, Tensor):
+                return kind.__tensor_unflatten__(*content[2])
+            vars(made := object.__new__(kind)).update(content[2])
+            return made
+
+        decoders: dict[str, Any] = codec.DECODERS | {"slot": slots.__getitem__, "list": list}
+        decoders["deque"] = lambda parts: deque(*parts)
+        decoders |= {"instance": instance, "subclass": instance, "object": Unavailable}
+        entry: Entry = {}
+        for pair in json.loads(values)["dict"]:
+            # The moments of a parameter that is a single number must be where the parameter is.
+            decoders["scalar"] = functools.partial(scalar, parameter.dim() == 0 and pair[0] != "step")
+            entry.update([codec.decode(pair, decoders, lambda node: next(iter(node.items())))])
         for key in [key for key, value in entry.items() if isinstance(value, Unavailable)]:
             found = (
                 held.get(key, entry[key]) for held in (self._optimizer.state.get(parameter, {}), local or {})
