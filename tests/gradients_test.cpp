@@ -1,6 +1,8 @@
 // What users do to p.grad and to weights. differential_test.cpp mixes the reads and edits at random.
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "engine/internals/torch_internals.h"
+#include "engine/torch_check.h"
 #include "tests/support/everywhere.h"
 #include "tests/support/warnings.h"
 
@@ -57,6 +59,29 @@ TEST_P(UserGradients, EditsThatDifferBetweenRanksAreNamedBeforeAnythingChanges) 
     (*net)["w1"].grad().mul_(1 + world.rank());
     expect_error<RankError>([&] { engine.step(); }, {"rank 1", "gradients"});
     expect_close(weights_of(*net), before, 0);
+  });
+}
+
+/// An accelerator compares some edits after their step, and at the latest before anything is handed out.
+void finish_step(NetEngine& engine) {
+  engine.step();
+  engine.master_weights();
+}
+
+TEST_P(UserGradients, AndStateEditedByEachRanksOwnTensorAreNamed) {
+  run([&](const World& world) {
+    const Tensor own = torch::full({kWidth}, 2.0 + world.rank(), world.device());
+    for (const Tensor& operand : {own[0], own[0].cpu(), own}) {
+      for (const bool state : {false, true}) {
+        const auto net = std::make_shared<Net>();
+        NetEngine engine = wrap(net, world, loop.options);
+        train(engine, world.rank(), 0, 1);
+        engine.backward(engine.forward(batch({world.rank()})));
+        (state ? *first_slot(engine.optimizer(), (*net)["w1"]) : (*net)["w1"].grad()).div_(operand);
+        expect_error<RankError>([&] { finish_step(engine); },
+                                {"rank 1", state ? "exp_avg of w1" : "w1.grad"});
+      }
+    }
   });
 }
 
@@ -174,6 +199,32 @@ TEST_P(UserWeights, WrittenOtherwiseOnOneRankAreNamed) {
     NetEngine engine = wrap(net, world, loop.options);
     if (world.rank() == 1) (*net)["w2"].detach().mul_(2);
     expect_error<RankError>([&] { train(engine, world.rank(), 0, 1); }, {"w2", "rank 1"});
+  });
+}
+
+TEST_P(UserWeights, ThatDifferOnlyInTheirOrderOrAtALaterWriteAreNamed) {
+  run([&](const World& world) {
+    for (const std::vector<int>& steps : {std::vector{0}, {0, 1, 2}, {0, 2, 4}}) {
+      const auto net = std::make_shared<Net>(1, 0, steps.size() == 1 ? 64 : kWidth);
+      NetEngine engine = wrap(net, world, loop.options);
+      const Tensor weight = (*net)["w0"];
+      for (int step = 0; step <= steps.back(); ++step) {
+        engine.backward(weight.sum());
+        const int shift = step == steps.back() ? world.rank() : 1;
+        if (std::ranges::count(steps, step) > 0) weight.detach().copy_(weight.detach().roll(shift, 0));
+        if (step < steps.back()) engine.step();
+      }
+      expect_error<RankError>([&] { finish_step(engine); }, {"w0 was written", "rank 1"});
+    }
+  });
+}
+
+TEST(Torch, DoesWhatWeAssumeAndAFailureNamesTheVersionsToUse) {
+  in_processes(1, [](int /*rank*/) {
+    const c10::InferenceMode users_mode;
+    shardline::check_torch();
+    const c10::impl::ExcludeDispatchKeyGuard broken(shardline::internals::kHookKey);
+    expect_error<shardline::Error>(&shardline::check_torch, {"dispatcher hook", "Use torch 2.11 or 2.16"});
   });
 }
 

@@ -5,6 +5,7 @@
 #include "engine/weights/use_order.h"
 #include "tests/sim/accelerator.h"
 #include "tests/support/everywhere.h"
+#include "tests/support/warnings.h"
 
 namespace {
 
@@ -132,6 +133,27 @@ TEST_P(Partitioned, FrozenWeightsArePartitionedEditedSavedAndLoaded) {
     NetEngine engine(nets[0], std::move(*adapter(*nets[0])), world, loop.options);
     (*nets[0])["w5"].add_(world.rank());
     expect_error<shardline::RankError>([&] { train(engine, world.rank(), 0, 1); }, {"w5 was written"});
+  });
+}
+
+TEST_P(Partitioned, AFrozenWeightWithNewMemoryIsPartitionedAgainUnlessAnyRankHoldsThatMemory) {
+  run(2, [&](const World& world) {
+    const auto net = tower(4);
+    for (const Tensor& parameter : net->parameters())
+      parameter.requires_grad_(parameter.is_same((*net)["b0"]));
+    NetEngine engine(net, adamw({(*net)["b0"]}), world, loop.options);
+    const std::int64_t held = engine.memory().parameters;
+    const Tensor expected = (*net)["w1"].cpu() * 2;
+    (*net)["w1"].set_data((*net)["w1"] * 2);
+    Tensor kept = world.rank() == 0 ? (*net)["w1"].detach() : Tensor();
+    const Warnings warnings;
+    train(engine, world.rank(), 0, 2);
+    EXPECT_EQ(warnings.count("w1 is frozen and was partitioned"), 1);
+    EXPECT_GT(engine.memory().parameters, held);
+    kept.reset();
+    train(engine, world.rank(), 2, 3);
+    EXPECT_EQ(engine.memory().parameters, held);
+    EXPECT_TRUE((*net)["w1"].cpu().equal(expected));
   });
 }
 

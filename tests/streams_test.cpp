@@ -56,6 +56,22 @@ TEST_P(Streams, TheHostNeverWaitsForTheDevice) {
   });
 }
 
+TEST_P(Streams, WeightsThatAreWrittenInEveryStepAreComparedWithoutAWait) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    std::int64_t waits = 0;
+    for (int step = 0; step < 5; ++step) {
+      if (step == 1) waits = sim::host_waits();
+      (*net)["w1"].detach().clamp_(step == 4 ? -0.01 * world.rank() : -1, 1);
+      train(engine, world.rank(), step, step + 1);
+    }
+    EXPECT_EQ(sim::host_waits(), waits);
+    sim::synchronize(world.device());
+    expect_error<shardline::RankError>([&] { train(engine, world.rank(), 5, 6); }, {"w1", "earlier step"});
+  });
+}
+
 TEST_P(Streams, ClippingByHandNeitherWaitsNorGathers) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();

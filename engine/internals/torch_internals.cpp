@@ -110,7 +110,11 @@ c10::DataPtr& memory_of(c10::StorageImpl& storage) { return storage._mutable_dat
 
 void refuse_pointers(c10::StorageImpl& storage, const char* message) {
   if (message != nullptr) return storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-  refuses_pointers(storage) = false;
+  [](auto& any) {
+    if constexpr (requires { any.clear_data_ptr_access_error_msg_(); })
+      any.clear_data_ptr_access_error_msg_();
+    refuses_pointers(any) = false;
+  }(storage);
 }
 
 bool sees_pointers() { return kHasCallback<c10::StorageImpl>; }

@@ -107,6 +107,17 @@ def test_writes_that_pass_no_operator_or_come_from_a_collective_count_once(cache
 
 
 @on_ranks(2)
+def test_a_late_write_through_an_array_on_one_rank_is_named():
+    for stage in (2, 3) if shardline.init().device.type == "cpu" else ():  # NumPy has only host memory
+        engine = wrap(model := mlp(), stage=stage)
+        array = model[0].bias.detach().numpy()
+        train(engine, range(20))
+        array += engine.world.rank
+        with pytest.raises(shardline.RankError, match=r"0\.bias was written"):
+            train(engine, [20])
+
+
+@on_ranks(2)
 def test_a_meta_model_is_filled_from_a_folder_with_ties_buffers_and_new_adapters(tmp_path):
     warnings.simplefilter("error", UserWarning)
     world, source = shardline.init(), llama()
