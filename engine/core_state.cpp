@@ -81,6 +81,13 @@ std::vector<ParameterState> Core::whole_state(int optimizer, const char* call) {
     for (int p = 0; p < partition_.table.count(); ++p) {
       const StateLayout layout = rule.layout(p);
       if (layout.empty()) continue;
+      if (partition_.table[p].local && partition_.team.size() > 1) {
+        TORCH_WARN_ONCE(text(
+            "{} has this rank's own state for {}, which is rank_local. To resume with each rank's, write a "
+            "file on each rank, or use the engine's save(), as the frameworks do without "
+            "gather_optimizer_state.",
+            call, partition_.table[p].name));
+      }
       ParameterState& state =
           states.emplace_back(ParameterState{partition_.table[p].tensor, layout.steps, layout.values});
       for (const auto& [name, slot] : layout.slots) {

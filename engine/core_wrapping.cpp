@@ -20,13 +20,13 @@ void warn_if_ignored_ones_differ(const std::vector<Item>& items, const Options& 
                                  const Communicator& comm) {
   Fingerprints ignored;
   for (const Item& item : items) {
-    if (is_ignored(item.name, options.ignore) && !item.tensor.is_meta())
+    if (is_ignored(item.name, options.ignore) && !item.local && !item.tensor.is_meta())
       ignored.add_bytes(item.name, item.tensor.detach().contiguous());
   }
   if (const auto difference = ignored.compare(comm.team(), comm.call())) {
     TORCH_WARN(text(
         "{} differs between rank 0 and rank {}, and gets rank 0's values, since it is in the optimizer. To "
-        "keep a layer local, ignore it and give it an optimizer of its own, outside of the engine.",
+        "keep each rank's own, list it in rank_local.",
         difference->name, difference->rank));
   }
 }
@@ -81,7 +81,7 @@ InitialValues Core::check_before_wrapping() {
   InitialValues initial;
   partition_.team.together(partition_.comm.call(), [&] {
     optimizers_.require_offload_room(inventory_.value().unmanaged);
-    if (partition_.team.rank() == 0)
+    if (partition_.team.rank() == 0 || !options_.rank_local.empty())
       initial = {initial_weights(*model_, options_), inventory_.value(), *model_, options_, *job_,
                  static_cast<std::uint64_t>(seed)};
   });
@@ -159,7 +159,7 @@ void Core::take_in_new_parameters() {
             text("{} joined the optimizer, but another engine trains it. Wrap the model again.", item.name));
       }
       item.dtype = item.tensor.scalar_type();  // the model has computed with it already
-      weights.add_bytes(item.name, item.tensor.detach().contiguous());
+      if (!item.local) weights.add_bytes(item.name, item.tensor.detach().contiguous());
       const at::Tensor& gradient = item.tensor.grad();
       gradients.push_back(gradient.defined() ? StandIn::whole(gradient, *partition_.gatherer).to(job_->device)
                                              : gradient);

@@ -44,6 +44,7 @@ void bind_options(py::module_& m) {
           [](Options& o, std::string_view name) { o.overlap = parse_overlap(name); })
       .def_readwrite("timeout", &Options::timeout)
       .def_readwrite("ignore", &Options::ignore)
+      .def_readwrite("rank_local", &Options::rank_local)
       .def_readwrite("audit_steps", &Options::audit_steps)
       .def_readwrite("reduce_in_fp32", &Options::reduce_in_fp32)
       .def_property(
@@ -54,6 +55,7 @@ void bind_options(py::module_& m) {
       .def_readwrite("init", &Options::init)
       .def_property_readonly("shards_weights",
                              [](const Options& o) { return sharding_of(o.stage).parameters; });
+  m.def("is_under", &is_ignored);
   m.def("parse_bytes", &parse_bytes);
 }
 

@@ -204,6 +204,22 @@ TEST_P(Resume, ABackgroundSaveHoldsTheStepThatItBeganAtAndNeedsNoWait) {
   });
 }
 
+TEST_P(Resume, WithoutFrozenWeightsKeepsOneThatPlainSgdTrainedInAnEarlierRun) {
+  run([&](const World& world) {
+    std::map<std::string, Tensor> trained;
+    for (int run = 0; run < 3; ++run) {
+      const auto net = std::make_shared<Net>();
+      (*net)["w1"].requires_grad_(run == 0);
+      NetEngine engine(net, torch::optim::SGD(net->parameters(), 0.5), world, loop.options);
+      run == 0 ? train(engine, world.rank(), 0, 2) : void(engine.load(scratch / "saved"));
+      if (run == 0) trained = weights_of(*net);
+      expect_close(weights_of(*net), trained, 0);
+      (*net)["w1"].requires_grad_(false);
+      engine.save(scratch / "saved", "null", {.frozen = false});
+    }
+  });
+}
+
 TEST_P(Resume, WithoutFrozenWeightsNeedsTheOnesThatWereTrainedOn) {
   run([&](const World& world) {
     const auto net = varied_net(0);
@@ -259,8 +275,8 @@ TEST(Checkpoint, DamageIsRefusedByNameAndNothingChanges) {
        {"not a regular file"}},
       {[&] { edit(manifest, [](std::string& c) { c[c.find("0.01") + 3] = '3'; }); },
        {"manifest.json", "checksum"}},
-      {[&] { edit(manifest, [](std::string& c) { c[c.find("\"version\": 2") + 11] = '3'; }); },
-       {"version 3", "Upgrade"}},
+      {[&] { edit(manifest, [](std::string& c) { c[c.find("\"version\": 2") + 11] = '4'; }); },
+       {"version 4", "Upgrade"}},
       {[&] { write_file(manifest, std::string(100'000, '[')); }, {"manifest.json", "nested"}},
       {[&] { fs::resize_file(manifest, 65 << 20); }, {"manifest.json", "limit"}},
       {[&] { fs::remove(manifest); }, {"holds no checkpoint"}},

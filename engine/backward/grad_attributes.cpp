@@ -97,7 +97,7 @@ void GradAttributes::take_edits() {
   for (int p = 0; p < table_.count(); ++p) {
     Attribute& attribute = attributes_[p];
     if (attribute.state == State::absent) continue;
-    attribute.handle->add_gathered(edits);
+    if (!table_[p].local) attribute.handle->add_gathered(edits);
     if (attribute.handle->take_edits() && attribute.state == State::zero) attribute.state = State::live;
   }
   const bool replaced =
@@ -124,7 +124,8 @@ void GradAttributes::assign(int parameter, const at::Tensor& gradient, bool into
   const at::Tensor wide =
       at::empty_strided(values.layout.sizes, table_[parameter].strides,
                         at::TensorOptions(gatherer_->device()).dtype(values.layout.dtype));
-  average_(View::of(wide.copy_(gradient.to_dense())));
+  wide.copy_(gradient.to_dense());
+  if (!table_[parameter].local) average_(View::of(wide));
   values.assign(wide);
   gradients_.note_gradient(parameter);
 }

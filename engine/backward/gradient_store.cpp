@@ -48,16 +48,17 @@ GradientStore::Buffer GradientStore::make_buffer(std::int64_t bytes) const {
   return {kernels_.allocate(DType::byte, bytes), comm_.make_event()};
 }
 
-View GradientStore::make_shard(const View& whole) {
+View GradientStore::make_shard(int bucket, const View& whole) {
   const DType dtype = kernels::wide_of(whole.dtype);
-  const std::int64_t count = whole.count / plan_.ranks();
+  const std::int64_t count = plan_.shard_size(bucket);
   return offloader_.offloads().gradients ? offloader_.allocate(dtype, count)
                                          : kernels_.allocate(dtype, count);
 }
 
-void GradientStore::ensure_shard(State& state, const View& whole) {
+void GradientStore::ensure_shard(int bucket, const View& whole) {
+  State& state = buckets_[bucket];
   if (state.shard.defined()) return;
-  state.shard = make_shard(whole);
+  state.shard = make_shard(bucket, whole);
   state.in_place = state.shard.storage.is_alias_of(whole.storage);
 }
 
@@ -107,12 +108,13 @@ void GradientStore::reduce(int b) {
   for (int s = 0; s < std::ssize(state.written); ++s) {
     if (!state.written[s]) kernels_.zero(claim({b, s}).view);
   }
-  ensure_shard(state, whole);
+  ensure_shard(b, whole);
   Sum sum = sum_into(b, state.tiles, state.holds == Shard::summed && !state.in_place);
   const Offloader::Batch batch = offloader_.prefetch(b, {{.home = sum.shard, .read = sum.add}});
   sum.shard = batch.views.front();
   offloader_.acquire(batch, Lane::comm);
-  comm_.reduce_scatter(b, whole, sum, *state.whole->released);
+  plan_.bucket(b).local ? comm_.reduce_alone(b, whole, sum, *state.whole->released)
+                        : comm_.reduce_scatter(b, whole, sum, *state.whole->released);
   offloader_.release(batch, Lane::comm);
   release(*std::exchange(state.whole, nullptr));
   state.holds = Shard::summed;
@@ -132,7 +134,7 @@ const View& GradientStore::shard(int b) {
   wait_for_comm();
   if (state.holds == Shard::summed) return state.shard;
   if (!state.shard.defined()) {
-    ensure_shard(state, open(b));
+    ensure_shard(b, open(b));
     release(*std::exchange(state.whole, nullptr));
   }
   kernels_.zero(state.shard);

@@ -56,7 +56,7 @@ class GradientStore {
   virtual Buffer& acquire(int bucket) = 0;
   virtual void release(Buffer& buffer) = 0;
   /// Called once for each bucket, with its whole gradient.
-  virtual View make_shard(const View& whole);
+  virtual View make_shard(int bucket, const View& whole);
   [[nodiscard]] Buffer make_buffer(std::int64_t bytes) const;
 
   [[nodiscard]] const ParameterTable& table() const { return table_; }
@@ -78,7 +78,7 @@ class GradientStore {
   };
 
   View open(int bucket);
-  void ensure_shard(State& state, const View& whole);
+  void ensure_shard(int bucket, const View& whole);
   /// The sum into `bucket`'s shard, with those of its tiles that lie in `tiles`.
   [[nodiscard]] Sum sum_into(int bucket, kernels::Interval tiles, bool add) const;
   void wait_for_comm();

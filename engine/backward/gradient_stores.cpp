@@ -32,9 +32,10 @@ class WholeGradients final : public GradientStore {
 
   void release(Buffer& /*buffer*/) override {}
 
-  View make_shard(const View& whole) override {
-    const bool wide = kernels::wide_of(whole.dtype) == whole.dtype;
-    return wide ? whole.shard(table().rank(), table().plan().ranks()) : GradientStore::make_shard(whole);
+  View make_shard(int bucket, const View& whole) override {
+    const bool in_place =
+        kernels::wide_of(whole.dtype) == whole.dtype && !table().plan().bucket(bucket).local;
+    return in_place ? table().shard_of(bucket, whole) : GradientStore::make_shard(bucket, whole);
   }
 
   std::deque<Buffer> buffers_;

@@ -63,7 +63,7 @@ void UnmanagedGradients::finish_pass(bool scaled) {
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (!have[i]) continue;
     if (!first_averaged_) first_averaged_ = parameters_[i].name;
-    if (comm_.team().size() == 1) return;
+    if (comm_.team().size() == 1 || parameters_[i].local) continue;
     const at::Tensor& tensor = parameters_[i].tensor;
     at::Tensor& gradient = tensor.mutable_grad();
     gradient =

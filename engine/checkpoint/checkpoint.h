@@ -39,7 +39,8 @@ struct TrainingState {
     at::Tensor tensor;
     std::optional<int> parameter;  ///< Its index if it is sharded. Otherwise every rank has it whole.
     SavedTensor saved;             ///< Without its weight and its optimizer state.
-    /// The rank that speaks for a whole tensor. They take turns, but rank 0 has those that may differ.
+    /// The rank that speaks for a whole tensor. They take turns, but rank 0 has those that may differ, and
+    /// each rank its local ones.
     int owner = 0;
   };
   [[nodiscard]] std::vector<Entry> entries() const;
@@ -59,6 +60,8 @@ struct TrainingState {
   [[nodiscard]] std::filesystem::path find_shared(const std::filesystem::path& checkpoint,
                                                   const std::filesystem::path& leaders) const;
 };
+
+at::Tensor bytes_tensor(const std::string& bytes);
 
 /// What a save or an export takes from the user's program, beyond the model's tensors.
 struct UserState {

@@ -51,6 +51,7 @@ class Loader {
   UserState verify(const std::vector<std::string>& module_state_keys) {
     match_model(module_state_keys);
     match_optimizers();
+    match_local();
     for (const Entry& entry : entries_) verify(entry);
     verify_random_states();
     UserState user{stored_.read_payload(manifest_.extra)};
@@ -121,6 +122,24 @@ class Loader {
     for (std::size_t k = 0; k < state_.optimizers.size(); ++k) {
       state_.optimizers[k].source().set_settings(manifest_.optimizers[k].groups, true);
     }
+  }
+
+  void match_local() {
+    const Team& team = state_.team();
+    for (const Entry& entry : entries_) {
+      if (!saved(entry).local) continue;
+      if (std::ssize(manifest_.files) != team.size()) {
+        throw FileError(folder_,
+                        text("has {0} as rank_local, with a copy for each of {1} ranks, and this job has "
+                             "{2}. Resume on {1} ranks, or take rank 0's weights alone with load_weights.",
+                             entry.name, manifest_.files.size(), team.size()));
+      }
+      if (!entry.saved.local && team.size() > 1) {
+        throw FileError(folder_, text("has each rank's own {}. List it in rank_local, as the saved run did.",
+                                      entry.name));
+      }
+    }
+    stored_.take_local_from(team.rank());
   }
 
   void verify(const Entry& entry) {

@@ -41,6 +41,7 @@ json tensor_json(const SavedTensor& tensor) {
                 {"steps", tensor.steps},
                 {"values", tensor.values},
                 {"state", arrays_json(tensor.slots)}};
+  if (tensor.local) entry["local"] = true;
   if (tensor.trained) entry["trained"] = true;
   if (tensor.weight) {
     entry["weight"] = array_json(*tensor.weight);
@@ -110,6 +111,11 @@ std::vector<const SavedArray*> Manifest::arrays() const {
   return all;
 }
 
+std::optional<std::string> Manifest::first_local() const {
+  const auto found = std::ranges::find_if(tensors, [](const auto& entry) { return entry.second.local; });
+  return found != tensors.end() ? std::optional(found->first) : std::nullopt;
+}
+
 std::string Manifest::serialize() const {
   std::vector<std::string> lines;
   const auto add = [&](std::string_view key, const json& value) {
@@ -141,8 +147,8 @@ std::string Manifest::serialize() const {
     entries.push_back(json(name).dump() + ": " + tensor_json(tensor).dump());
   }
   const std::string body = joined(lines, ",\n") + ",\n\"tensors\": {\n" + joined(entries, ",\n") + "\n}}\n";
-  return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName, kFormatVersion,
-              crc32c(body), body);
+  return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName,
+              first_local() ? 3 : 2, crc32c(body), body);
 }
 
 }  // namespace shardline

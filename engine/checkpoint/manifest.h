@@ -1,4 +1,4 @@
-// The checkpoint format of docs/checkpoints.md, as plain data. Both versions are read into it.
+// The checkpoint format of docs/checkpoints.md, as plain data. All versions are read into it.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -12,7 +12,8 @@
 
 namespace shardline {
 
-constexpr int kFormatVersion = 2;
+/// Version 3 differs from 2 only in having local tensors. A checkpoint without any is written as 2.
+constexpr int kFormatVersion = 3;
 constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kFormatName = "shardline-checkpoint";
 /// Each save writes into a new data folder, named by this and a random token.
@@ -22,6 +23,8 @@ inline constexpr std::array kRandomKeys{"random/cpu", "random/device", "random/h
 /// In every rank's file since version 2: the checksums of its other tensors, sorted by name.
 constexpr const char* kChecksumsKey = "checksums";
 
+/// In every rank's file: the bytes of a local tensor's SavedTensor::values.
+inline std::string values_key(const std::string& name) { return "values/0/" + name; }
 std::string rank_file_name(int rank);
 bool is_data_folder(std::string_view name);
 
@@ -80,6 +83,8 @@ struct SavedTensor {
   std::string values{};  ///< The optimizer's state that is no tensor. JSON, or empty.
   std::map<std::string, SavedArray> slots{};
   bool trained = false;  ///< A step of the run may have changed it, so no base model has its values.
+  /// Each rank has its own. Its arrays lie in file 0, and every other file has pieces of the same names.
+  bool local = false;
 };
 
 /// The user's `extra`, or a module's extra state.
@@ -124,7 +129,9 @@ struct Manifest {
   /// Every array, in an order that depends on their names alone.
   [[nodiscard]] std::vector<const SavedArray*> arrays() const;
 
-  /// In the newest version.
+  /// The name of the first local tensor, if there is any.
+  [[nodiscard]] std::optional<std::string> first_local() const;
+
   [[nodiscard]] std::string serialize() const;
   /// Throws Malformed, or NewerFormat.
   static Manifest parse(std::string_view source);

@@ -220,7 +220,8 @@ class ManifestParser {
                        .shape = shape_from(entry.at("shape")),
                        .dtype = dtype_from(entry.at("dtype")),
                        .steps = integer_in(entry.at("steps"), 0, kMostSteps),
-                       .trained = entry.value("trained", false)};
+                       .trained = entry.value("trained", false),
+                       .local = entry.value("local", false)};
     const int optimizer =
         m_.version == 1 ? 0 : index_from(entry.at("optimizer"), -1, std::ssize(m_.optimizers));
     tensor.group = index_from(entry.at("group"), -1, optimizer < 0 ? 0 : group_counts_[optimizer]);

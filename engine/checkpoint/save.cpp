@@ -30,20 +30,15 @@ class Saver {
   Saver(const TrainingState& state, const SaveRequest& request) : state_(state), request_(request) {
     const std::vector<TrainingState::Entry> entries = state.entries();
     for (const TrainingState::Entry& entry : entries) {
-      if (!entry.saved.is_buffer) add_tensor(entry);
+      if (!entry.saved.is_buffer || entry.saved.local) add_tensor(entry);
     }
     const std::vector<at::Tensor> random = state.random_states();
-    for (std::size_t k = 0; k < random.size(); ++k) {
-      work_.tensors.push_back({kRandomKeys.at(k),
-                               c10::kByte,
-                               {random[k].numel()},
-                               producer_of([bytes = random[k]] { return bytes; }, {0})});
-    }
+    for (std::size_t k = 0; k < random.size(); ++k) add_bytes(kRandomKeys.at(k), random[k]);
     for (const SavedArray* array : arrays_) digest_ = crc32c(array->key(0), digest_);
     if (state.team().rank() != 0) return;
 
     for (const TrainingState::Entry& entry : entries) {
-      if (entry.saved.is_buffer) add_tensor(entry);
+      if (entry.saved.is_buffer && !entry.saved.local) add_tensor(entry);
     }
     add_payload(work_.manifest.extra, request.user.extra, "extra", "");
     for (const auto& [key, payload] : request.user.module_states) {
@@ -88,6 +83,10 @@ class Saver {
   }
 
  private:
+  void add_bytes(const std::string& key, const at::Tensor& bytes) {
+    work_.tensors.push_back({key, c10::kByte, {bytes.numel()}, producer_of([bytes] { return bytes; }, {0})});
+  }
+
   void add_array(SavedArray& array, const std::string& field, const std::string& owner,
                  const TensorLayout& layout, std::vector<Run> runs,
                  const std::function<Producer(Run)>& producer) {
@@ -95,7 +94,9 @@ class Saver {
     for (const Run& run : runs)
       work_.tensors.push_back({array.key(run.begin), layout.dtype, {run.count}, producer(run)});
     arrays_.push_back(&array);
-    own_.runs.push_back(std::move(runs));
+    // The manifest lists rank 0's pieces of a local array, and they stand for those of every rank.
+    if (local_) digest_ = crc32c(to_wire(layout), digest_);
+    own_.runs.push_back(local_ && state_.team().rank() != 0 ? std::vector<Run>() : std::move(runs));
   }
 
   void add_sharded(SavedArray& array, const std::string& field, const std::string& owner,
@@ -118,6 +119,7 @@ class Saver {
 
   void add_tensor(const TrainingState::Entry& entry) {
     SavedTensor& saved = work_.manifest.tensors[entry.name] = entry.saved;
+    local_ = saved.local;
     if (entry.parameter) {
       const UpdateRule& rule = state_.optimizer_of(*entry.parameter).rule();
       const StateLayout layout = rule.layout(*entry.parameter);
@@ -129,7 +131,8 @@ class Saver {
     }
     const bool was_updated =
         saved.trained || saved.steps > 0 || !saved.slots.empty() || !saved.values.empty();
-    if (!request_.frozen && !saved.is_buffer && !entry.tensor.requires_grad() && !was_updated) {
+    if (!request_.frozen && !saved.is_buffer && !saved.local && !entry.tensor.requires_grad() &&
+        !was_updated) {
       left_out_.emplace_back(&saved, entry.owner);
       std::vector<std::uint32_t>& digests = own_.digests.emplace_back();
       if (entry.owner != state_.team().rank()) return;
@@ -140,6 +143,7 @@ class Saver {
     } else {
       add_whole(saved.weight.emplace(), "weight", entry.name, entry.tensor, entry.owner);
     }
+    if (std::exchange(local_, false)) add_bytes(values_key(entry.name), bytes_tensor(saved.values));
   }
 
   void add_payload(SavedPayload& saved, const Payload& payload, const std::string& field,
@@ -170,6 +174,7 @@ class Saver {
   std::vector<SavedArray*> arrays_;                     ///< In the manifest, in the order of own_.runs.
   std::vector<std::pair<SavedTensor*, int>> left_out_;  ///< With their owners, in the order of own_.digests.
   std::uint32_t digest_ = request_.wait ? 1 : 0;
+  bool local_ = false;  ///< The tensor that is being added is.
 };
 
 void require_acceptable(const UserState& user) {
@@ -217,7 +222,7 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const S
     if (saver->digest() != announcement.digest) {
       throw Error(
           "it would save other tensors than rank 0, or in another way. All ranks must pass the same "
-          "frozen and wait, and freeze the same parameters.");
+          "frozen and wait, freeze the same parameters, and keep the shapes of rank_local tensors alike.");
     }
     work.data_folder = state.find_shared(checkpoint, announcement.data_folder);
   });
@@ -252,6 +257,8 @@ void export_model(const TrainingState& state, const fs::path& target, const User
   state.together([&] { require_acceptable(user); });
   state.together([&] {
     if (state.team().rank() != 0) return;
+    if (!state.options.rank_local.empty() && state.team().size() > 1)
+      warn_of_one_copy(state.options.rank_local.front(), target);
     write_state_dict(state_dict_of(state.registry, user.module_states), target_path(target), form,
                      state.patience());
   });

@@ -72,4 +72,7 @@ struct ExportForm {
 void write_state_dict(const StateDict& state, const std::filesystem::path& target,
                       const ExportForm& form = {}, double patience = 60);
 
+/// Says that `place` has, or gives, only rank 0's copy of the local tensor or layer `name`.
+void warn_of_one_copy(const std::string& name, const std::filesystem::path& place);
+
 }  // namespace shardline

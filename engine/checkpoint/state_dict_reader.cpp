@@ -23,6 +23,9 @@ bool is_folder(const fs::path& path) {
 
 StateDict checkpoint_weights(const fs::path& folder, const ModelReadOptions& options) {
   const auto checkpoint = std::make_shared<StoredCheckpoint>(folder, Manifest::read(folder));
+  if (const auto local = checkpoint->manifest().first_local();
+      local && checkpoint->manifest().files.size() > 1)
+    warn_of_one_copy(*local, folder);
   const auto lazy = [&](const SavedArray& array) -> LazyTensor {
     if (options.verify) checkpoint->verify(array);
     return {array.dtype, array.shape, [checkpoint, &array] { return checkpoint->read_whole(array); }};
@@ -168,6 +171,13 @@ fs::path model_file_in(const fs::path& folder) {
 }
 
 }  // namespace
+
+void warn_of_one_copy(const std::string& name, const fs::path& place) {
+  TORCH_WARN(
+      text("{} is rank_local, and the weights in {} have rank 0's copy of it. Only the engine's save() and "
+           "load() keep each rank's own.",
+           shortened(name), place.string()));
+}
 
 std::map<std::string, std::string> read_index(const fs::path& index) {
   const std::string source = read_json_text(index);

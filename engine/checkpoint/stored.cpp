@@ -93,8 +93,27 @@ void StoredCheckpoint::verify(const SavedArray& array, std::int64_t begin, std::
 void StoredCheckpoint::verify(const SavedArray& array) { verify(array, 0, element_count(array.shape)); }
 
 void StoredCheckpoint::verify_all() {
-  for (int index = 0; index < std::ssize(manifest_.files); ++index) random_states(index);
+  for (auto index = static_cast<int>(manifest_.files.size()); index-- > 0;) {
+    random_states(index);
+    take_local_from(index);
+  }
   for (const SavedArray* array : manifest_.arrays()) verify(*array);
+}
+
+void StoredCheckpoint::take_local_from(int index) {
+  const auto take = [&](SavedArray& array) {
+    for (PieceSeries& series : array.series) series = {series.begin, series.length, series.count, index};
+    verify(array);
+  };
+  for (auto& [name, tensor] : manifest_.tensors) {
+    if (!tensor.local) continue;
+    if (tensor.weight) take(*tensor.weight);
+    for (auto& [slot, array] : tensor.slots) take(array);
+    const View values = View::of(read_bytes(index, values_key(name)));
+    as_json_file(path_of(index), [&, &json = tensor.values] {
+      require_json_limits(json.assign(values.get<char>(), values.count));
+    });
+  }
 }
 
 void StoredCheckpoint::read(const SavedArray& array, std::int64_t begin, std::int64_t end,
@@ -127,15 +146,17 @@ Payload StoredCheckpoint::read_payload(const SavedPayload& saved) {
 
 std::vector<at::Tensor> StoredCheckpoint::random_states(int index) {
   std::vector<at::Tensor> states;
-  for (const char* key : kRandomKeys) {
-    const StoredTensor& stored = find(index, key, c10::kByte);
-    if (stored.shape.front() > kLargestJson) {
-      throw FileError(path_of(index), "is damaged: its random state is over the limit.");
-    }
-    check(index, key, stored);
-    states.push_back(stored.read(file(index), 0, stored.shape.front()));
-  }
+  for (const char* key : kRandomKeys) states.push_back(read_bytes(index, key));
   return states;
+}
+
+at::Tensor StoredCheckpoint::read_bytes(int index, const std::string& key) {
+  const StoredTensor& stored = find(index, key, c10::kByte);
+  if (stored.shape.front() > kLargestJson) {
+    throw FileError(path_of(index), text("is damaged: its {} is over the limit.", shortened(key)));
+  }
+  check(index, key, stored);
+  return stored.read(file(index), 0, stored.shape.front());
 }
 
 }  // namespace shardline

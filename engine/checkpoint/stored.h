@@ -18,6 +18,9 @@ class StoredCheckpoint {
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
+  /// From here on, the manifest's local tensors are those of that rank. At first they are rank 0's.
+  void take_local_from(int index);
+
   /// Checks the pieces that hold any of the range, once each.
   void verify(const SavedArray& array, std::int64_t begin, std::int64_t end);
   void verify(const SavedArray& array);
@@ -45,6 +48,8 @@ class StoredCheckpoint {
   /// The flat tensor `key` in a rank's file.
   const StoredTensor& find(int index, const std::string& key, c10::ScalarType dtype);
   const StoredTensor& find(const SavedArray& array, const Piece& piece);
+  /// The bytes `key` in a rank's file, verified.
+  at::Tensor read_bytes(int index, const std::string& key);
   void check(int index, const std::string& key, const StoredTensor& stored);
 
   std::filesystem::path folder_;

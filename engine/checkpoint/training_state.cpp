@@ -15,13 +15,13 @@ at::Generator generator_of(c10::Device device) {
   return device.is_cpu() || device.is_cuda() ? at::globalContext().defaultGenerator(device) : at::Generator();
 }
 
+}  // namespace
+
 at::Tensor bytes_tensor(const std::string& bytes) {
   const View view = View::allocate(c10::kCPU, DType::byte, std::ssize(bytes));
   std::ranges::copy(bytes, view.get<char>());
   return view.tensor();
 }
-
-}  // namespace
 
 std::vector<TrainingState::Entry> TrainingState::entries() const {
   std::vector<Entry> entries;
@@ -34,6 +34,7 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
     SavedTensor& saved = entries.emplace_back(Entry{name, tensor, p, {}}).saved;
     saved.shape = tensor.sizes().vec();
     saved.dtype = tensor.scalar_type();
+    saved.local = is_ignored(name, options.rank_local);
     saved.trained = trained.contains(tensor.unsafeGetTensorImpl());
     saved.group = p ? optimizer_of(*p).settings().group_of[*p] : -1;
     saved.optimizer = saved.group < 0 ? -1 : parameters[*p].optimizer;
@@ -50,8 +51,11 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
   for (int p = 0; p < parameters.count(); ++p) add(parameters[p].name, parameters[p].tensor, p);
   int turn = 0;
   for (Entry& entry : entries) {
-    if (!entry.saved.is_buffer && !is_ignored(entry.name, options.ignore))
+    if (entry.saved.local) {
+      entry.owner = team().rank();
+    } else if (!entry.saved.is_buffer && !is_ignored(entry.name, options.ignore)) {
       entry.owner = turn++ % team().size();
+    }
   }
   return entries;
 }

@@ -28,6 +28,7 @@ std::string kind_of(const SavedTensor& tensor, const Manifest& manifest) {
   std::string kind = tensor.is_buffer ? "buffer" : "parameter";
   if (tensor.group >= 0) kind += text(" of group {}", tensor.group);
   if (tensor.group >= 0 && manifest.optimizers.size() > 1) kind += text(" of optimizer {}", tensor.optimizer);
+  if (tensor.local) kind += ", one for each rank";
   return tensor.weight ? kind : kind + ", frozen and left out";
 }
 

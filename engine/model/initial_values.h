@@ -6,8 +6,8 @@
 
 namespace shardline {
 
-/// On rank 0, the values that the model's tensors start from: their own, a file's, or an initialiser's. Each
-/// is made when wrapping asks for it, so only one tensor is held at a time.
+/// On rank 0, and with rank_local on all ranks, the values that the model's tensors start from: their own, a
+/// file's, or an initialiser's. Each is made when wrapping asks for it, so only one tensor is held at a time.
 class InitialValues {
  public:
   using Readers = std::unordered_map<const void*, std::function<at::Tensor()>>;

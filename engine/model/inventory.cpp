@@ -52,6 +52,32 @@ void require_no_aliases(const Inventory& inventory) {
   }
 }
 
+void mark_local(const Registry& registry, const std::vector<std::string>& paths, Inventory& inventory) {
+  if (paths.empty()) return;
+  std::vector<NamedTensor> all = registry.parameters;
+  all.insert(all.end(), registry.buffers.begin(), registry.buffers.end());
+  for (const std::string& path : paths) {
+    if (std::ranges::any_of(all, [&](const NamedTensor& each) { return is_ignored(each.name, {path}); }))
+      continue;
+    throw std::invalid_argument(
+        text("rank_local has \"{}\", and the model has no parameter or buffer there. Use a path of "
+             "named_modules().",
+             path));
+  }
+  std::unordered_map<const void*, std::string> first_names;
+  for (const NamedTensor& each : all) {
+    const std::string& first =
+        first_names.emplace(each.tensor.unsafeGetTensorImpl(), each.name).first->second;
+    if (is_ignored(first, paths) == is_ignored(each.name, paths)) continue;
+    throw std::invalid_argument(
+        text("{} and {} are tied, and only one of them is in rank_local. List both or neither.", first,
+             each.name));
+  }
+  for (auto* items : {&inventory.sharded, &inventory.unmanaged, &inventory.buffers}) {
+    for (Item& item : *items) item.local = is_ignored(item.name, paths);
+  }
+}
+
 std::string line_for(std::string_view kind, const Item& item) {
   const std::vector<std::int64_t> order =
       item.tensor.layout() == c10::kStrided ? memory_order(item.tensor) : std::vector<std::int64_t>();
@@ -73,7 +99,9 @@ class Survey {
   Survey(ModelSource& model, const OptimizerSources& optimizers, const Options& options, const Job& job)
       : lines(describe(options)) {
     for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o);
-    sort_tensors(model.registry(true), options);
+    const Registry registry = model.registry(true);
+    sort_tensors(registry, options);
+    mark_local(registry, options.rank_local, inventory);
     for (const Item& item : inventory.sharded) {
       require_movable(item, options, job);
       require_shardable(item);

@@ -20,6 +20,7 @@ struct Item {
   bool in_model = true;
   bool persistent = true;
   int optimizer = -1;  ///< Which of the engine's optimizers holds it, if any.
+  bool local = false;  ///< Each rank has its own.
 };
 
 struct Inventory {

@@ -52,11 +52,14 @@ Fingerprints StateAttributes::find_edits(const Settings& settings) {
     }
   }
   Fingerprints all = edits;
-  for (const Entry& entry : entries_) {
-    for (const auto& [name, handle] : entry.slots) handle.add_gathered(all);
+  for (int p = 0; p < table_.count(); ++p) {
+    if (table_[p].local) continue;
+    for (const auto& [name, handle] : entries_[p].slots) handle.add_gathered(all);
   }
   for (const auto& [p, state] : replaced_) {
-    all.add(table_[p].name, state.steps, state.values, state.slots.size());
+    all.add(table_[p].name, state.steps, state.slots.size());
+    if (table_[p].local) continue;
+    all.add(table_[p].name, state.values);
     for (const auto& [name, tensor] : state.slots) {
       if (StandIn::of(tensor) == nullptr && !tensor.key_set().has(c10::DispatchKey::Python))
         all.add_bytes("the " + name + " of " + table_[p].name, tensor.to_dense());

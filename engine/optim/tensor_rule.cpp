@@ -52,6 +52,8 @@ class TensorRule final : public LocalRule {
       return std::pair(table_[p].tensor.requires_grad(), cost_of(table_[p]));
     });
     for (const int p : added) {
+      updaters_[p] = table_.rank();
+      if (table_[p].local) continue;
       const auto least = std::ranges::min_element(loads_);
       updaters_[p] = static_cast<int>(least - loads_.begin());
       *least += cost_of(table_[p]);
@@ -115,7 +117,8 @@ class TensorRule final : public LocalRule {
       for (std::int64_t done = 0; done < slice.count;) {
         const std::int64_t at = slice.offset + done;
         const std::int64_t count = std::min(slice.count - done, shard - at % shard);
-        transfers.push_back({static_cast<int>(at / shard), all.part(slice.begin + done, count)});
+        transfers.push_back({table_[p].local ? table_.rank() : static_cast<int>(at / shard),
+                             all.part(slice.begin + done, count)});
         done += count;
       }
     }
@@ -196,6 +199,7 @@ class TensorRule final : public LocalRule {
       StateLayout& layout = layouts_.at(announced.parameter) = {announced.steps, announced.values};
       for (std::size_t i = 0; i < announced.names.size(); ++i)
         layout.slots[announced.names[i]] = announced.slots.at(i);
+      if (table_[announced.parameter].local) layout = local_[announced.parameter].layout();
     }
     parts_.source.follow(all.notes);
   }

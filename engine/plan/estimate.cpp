@@ -11,12 +11,13 @@ namespace shardline {
 std::int64_t staging_bytes(const Plan& plan, Sharding offloaded) {
   constexpr int kMostShards = 5;  // weights, residuals, gradients, and two moments
   std::int64_t largest = 0;
-  for (const Bucket& bucket : plan.buckets()) {
+  for (int b = 0; b < plan.bucket_count(); ++b) {
+    const Bucket& bucket = plan.bucket(b);
     const std::int64_t wide = kernels::size_of(kernels::wide_of(bucket.dtype));
     const std::int64_t element =
         (offloaded.optimizer ? 2 * wide + kernels::residual_size_of(bucket.dtype) : 0) +
         (offloaded.gradients ? wide : 0) + (offloaded.parameters ? kernels::size_of(bucket.dtype) : 0);
-    largest = std::max(largest, bucket.size / plan.ranks() * element);
+    largest = std::max(largest, plan.shard_size(b) * element);
   }
   return largest > 0 ? largest + kMostShards * kStagingAlignment : 0;
 }

@@ -72,6 +72,7 @@ std::vector<std::string> describe(const Options& options) {
           text("bucket_bytes={}", options.bucket_bytes),
           text("overlap={}", name_of(options.overlap)),
           text("ignore=[{}]", joined(options.ignore)),
+          text("rank_local=[{}]", joined(options.rank_local)),
           text("reduce_in_fp32={}", options.reduce_in_fp32),
           text("offload={}", name_of(options.offload)),
           text("cache_bytes={}", options.cache_bytes)};

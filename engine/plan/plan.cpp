@@ -40,8 +40,10 @@ void Plan::add(std::span<const TensorSpec> tensors) {
   const int first_bucket = bucket_count();
   // Frozen tensors get buckets of their own, which then cost no state and no traffic. So does each
   // optimizer, since a bucket's state is of one kind.
-  std::map<std::tuple<DType, bool, int>, int> filling;
-  for (const auto& [count, dtype, frozen, optimizer] : tensors) {
+  std::map<std::tuple<DType, bool, int, bool>, int> filling;
+  for (const TensorSpec& tensor : tensors) {
+    const auto& [count, dtype, frozen, optimizer, local] = tensor;
+    const std::tuple kind(dtype, frozen, optimizer, local);
     const auto p = static_cast<int>(slices_of_.size());
     slices_of_.emplace_back();
     if (count == 0) continue;
@@ -50,21 +52,21 @@ void Plan::add(std::span<const TensorSpec> tensors) {
       const std::int64_t pieces = (count + target - 1) / target;
       const std::int64_t piece = round_up((count + pieces - 1) / pieces, unit);
       for (std::int64_t begin = 0; begin < count; begin += piece) {
-        append(start_bucket(dtype, begin == 0), p, begin, std::min(piece, count - begin));
+        append(start_bucket(tensor, begin == 0), p, begin, std::min(piece, count - begin));
       }
-      filling.erase({dtype, frozen, optimizer});
+      filling.erase(kind);
       continue;
     }
     // A tensor joins the open bucket if that brings the bucket nearer to its target. The first
     // bucket is small: backward fills it last, so nothing is left to hide its reduce behind.
-    auto open = filling.find({dtype, frozen, optimizer});
+    auto open = filling.find(kind);
     if (open != filling.end()) {
       const std::int64_t size = buckets_[open->second].size;
       const std::int64_t aim = open->second == 0 ? target / 4 : target;
       if (size + count / 2 >= aim || size + count > aim + aim / 2) open = filling.end();
     }
     if (open == filling.end()) {
-      open = filling.insert_or_assign({dtype, frozen, optimizer}, start_bucket(dtype, true)).first;
+      open = filling.insert_or_assign(kind, start_bucket(tensor, true)).first;
     }
     append(open->second, p, 0, count);
   }
@@ -76,9 +78,12 @@ void Plan::add(std::span<const TensorSpec> tensors) {
   }
 }
 
-int Plan::start_bucket(DType dtype, bool new_block) {
-  if (new_block) blocks_.push_back({dtype});
-  buckets_.push_back({.dtype = dtype, .block = static_cast<int>(blocks_.size()) - 1, .offset = 0});
+int Plan::start_bucket(const TensorSpec& tensor, bool new_block) {
+  if (new_block) blocks_.push_back({tensor.dtype});
+  buckets_.push_back({.dtype = tensor.dtype,
+                      .block = static_cast<int>(blocks_.size()) - 1,
+                      .offset = 0,
+                      .local = tensor.local});
   return bucket_count() - 1;
 }
 
@@ -103,7 +108,7 @@ std::int64_t Plan::largest_bucket_bytes() const {
 }
 
 std::vector<Slice> Plan::owned(int bucket, int rank) const {
-  const std::int64_t low = shard_size(bucket) * rank;
+  const std::int64_t low = shard_begin(bucket, rank);
   const std::int64_t high = low + shard_size(bucket);
   std::vector<Slice> owned;
   for (const Slice& slice : buckets_[bucket].slices) {

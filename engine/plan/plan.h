@@ -16,6 +16,7 @@ struct TensorSpec {
   DType dtype;
   bool frozen = false;
   int optimizer = 0;
+  bool local = false;
 };
 
 /// A run of one parameter's elements, in a bucket or in a shard.
@@ -27,13 +28,14 @@ struct Slice {
   std::int64_t padded;  ///< `count` with the padding that follows it.
 };
 
-/// The unit of communication. Every rank owns an equal shard of every bucket.
+/// The unit of communication. Every rank owns an equal shard of it, or all of a local one.
 struct Bucket {
   DType dtype;
   int block;
   std::int64_t offset;  ///< In the block.
   std::int64_t size = 0;
   std::vector<Slice> slices{};
+  bool local = false;  ///< Each rank has its own, which never travels.
 
   [[nodiscard]] std::int64_t bytes() const { return size * kernels::size_of(dtype); }
 };
@@ -69,7 +71,13 @@ class Plan {
   [[nodiscard]] const Bucket& bucket(int index) const { return buckets_[index]; }
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
-  [[nodiscard]] std::int64_t shard_size(int bucket) const { return buckets_[bucket].size / ranks_; }
+  [[nodiscard]] std::int64_t shard_size(int bucket) const {
+    return buckets_[bucket].size / (buckets_[bucket].local ? 1 : ranks_);
+  }
+  /// Where `rank`'s shard begins in the bucket.
+  [[nodiscard]] std::int64_t shard_begin(int bucket, int rank) const {
+    return buckets_[bucket].local ? 0 : shard_size(bucket) * rank;
+  }
 
   /// In ascending order; none for an empty parameter.
   [[nodiscard]] const std::vector<SliceIndex>& slices_of(int parameter) const {
@@ -81,7 +89,7 @@ class Plan {
   [[nodiscard]] std::vector<Slice> owned(int bucket, int rank) const;
 
  private:
-  int start_bucket(DType dtype, bool new_block);
+  int start_bucket(const TensorSpec& tensor, bool new_block);
   void append(int bucket, int parameter, std::int64_t begin, std::int64_t count);
   void pad(int bucket, std::int64_t multiple);
 

@@ -61,6 +61,12 @@ void Communicator::reduce_scatter(int bucket, const View& whole, const Sum& sum,
          [whole, sum](Group& group) { group.reduce_scatter(whole, sum); });
 }
 
+void Communicator::reduce_alone(int bucket, const View& whole, const Sum& sum, Event& done) {
+  enqueue(SpanKind::reduce_scatter, bucket, 0, done, [this, whole, sum](Group& /*group*/) {
+    device_.kernels->accumulate(sum, {.count = 1, .own = whole, .scale = static_cast<double>(team_.size())});
+  });
+}
+
 void Communicator::all_gather(int bucket, const View& whole, Event& done) {
   launch(SpanKind::all_gather, bucket, whole, done, [whole](Group& group) { group.all_gather(whole); });
 }

@@ -37,6 +37,8 @@ class Communicator {
 
   /// `bucket` labels the span, and is negative for other memory.
   void reduce_scatter(int bucket, const View& whole, const Sum& sum, Event& done);
+  /// For a local bucket. The sum is all of `whole`, counted once for each rank.
+  void reduce_alone(int bucket, const View& whole, const Sum& sum, Event& done);
   void all_gather(int bucket, const View& whole, Event& done);
   /// Runs `work`, which makes one call on the group, on the comm lane.
   void launch(SpanKind kind, int bucket, const View& operand, Event& done, std::function<void(Group&)> work);

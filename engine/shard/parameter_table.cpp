@@ -24,7 +24,7 @@ void ParameterTable::add(const std::vector<Item>& items) {
     parameters_.push_back(
         {item, item.tensor.sizes().vec(), dim_order, strides_for(item.tensor.sizes(), dim_order), {}});
     specs.push_back({item.tensor.numel(), kernel_dtype(item.dtype).value_or(DType::f32),
-                     !item.tensor.requires_grad(), item.optimizer});
+                     !item.tensor.requires_grad(), item.optimizer, item.local});
   }
   const int first = plan_.bucket_count();
   plan_.add(specs);

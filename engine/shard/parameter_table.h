@@ -36,6 +36,11 @@ class ParameterTable {
   [[nodiscard]] auto end() const { return parameters_.end(); }
   [[nodiscard]] std::optional<int> index_of(const at::Tensor& tensor) const;
 
+  /// This rank's shard of a bucket's weights or gradients.
+  [[nodiscard]] View shard_of(int bucket, const View& whole) const {
+    return whole.part(plan_.shard_begin(bucket, rank_), plan_.shard_size(bucket));
+  }
+
   /// Whether any of the bucket's parameters requires a gradient.
   [[nodiscard]] bool trainable(int bucket) const;
   /// Whether any of the bucket's parameters is among `chosen`.

@@ -32,16 +32,20 @@ at::Tensor ShardGatherer::gather(const ShardedTensor& tensor, c10::ScalarType dt
       at::empty({c10::multiply_integers(layout.sizes)}, at::TensorOptions(device()).dtype(dtype));
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
+  std::int64_t lacking = flat.numel();  // nothing, of a tensor that each rank has for itself
+  for (const Run& run : tensor.runs) lacking -= run.count;
+  const bool local =
+      lacking == 0 && std::ranges::none_of(holdings, [](const Holding& each) { return each.runs.empty(); });
   for (const auto& [rank, runs] : holdings) {
     for (const Run& run : runs) {
       const at::Tensor part = flat.narrow(0, run.begin, run.count);
       if (rank != comm_.position()) {
-        receives.push_back({rank, View::of(part)});
+        if (!local) receives.push_back({rank, View::of(part)});
         continue;
       }
       part.copy_(tensor.read(run));
       for (int peer = 0; peer < comm_.team().size(); ++peer) {
-        if (peer != rank) sends.push_back({peer, View::of(part)});
+        if (peer != rank && !local) sends.push_back({peer, View::of(part)});
       }
     }
   }

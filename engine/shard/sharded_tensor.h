@@ -13,7 +13,7 @@ struct Run {
 };
 
 /// This rank's part of a tensor that is partitioned: a gradient, master weights, or optimizer
-/// state. The runs of all ranks cover the tensor once.
+/// state. The runs of all ranks cover the tensor once, but each rank's cover all of a local one.
 struct ShardedTensor {
   TensorLayout layout;
   std::vector<Run> runs;  ///< In ascending order. None is empty.

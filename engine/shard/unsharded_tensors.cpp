@@ -33,7 +33,7 @@ void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vec
       if (is_plain(moved) && !moved.is_non_overlapping_and_dense()) moved = moved.contiguous();
       if (items == &parameters) item.tensor.mutable_grad().reset();
       if (!is_plain(moved) || !moved.is_alias_of(item.tensor)) set_data(item.tensor, moved);
-      if (!is_plain(moved)) continue;
+      if (!is_plain(moved) || item.local) continue;
       tensors.push_back(item.tensor);
       if (items != &buffers || !item.persistent) continue;
       // Batch norm's kernel writes its statistics without telling the version counter.

@@ -11,7 +11,7 @@ class UnshardedTensors {
  public:
   UnshardedTensors(Kernels& kernels, Communicator& comm) : kernels_(kernels), comm_(comm) {}
 
-  /// Collective. Moves and casts them, and gives all ranks rank 0's.
+  /// Collective. Moves and casts them, and gives all ranks rank 0's of those that are not local.
   void place(const std::vector<Item>& parameters, const std::vector<Item>& buffers, InitialValues& initial);
 
   /// One flag for each persistent buffer.

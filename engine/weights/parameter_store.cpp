@@ -18,7 +18,7 @@ void broadcast_bucket(const ParameterStore::Parts& parts, int bucket, const View
   const bool rounds = kernels::residual_size_of(layout.dtype) > 0 && table.trainable(bucket);
   const bool in_place = !rounds && to.count == layout.size && !to.offloaded;
   const View values = in_place ? to : kernels.allocate(rounds ? DType::f32 : layout.dtype, layout.size);
-  if (table.rank() == 0) {
+  if (table.rank() == 0 || layout.local) {
     kernels.zero(values);
     for (const Slice& slice : layout.slices) {
       const Parameter& parameter = table[slice.parameter];
@@ -27,10 +27,11 @@ void broadcast_bucket(const ParameterStore::Parts& parts, int bucket, const View
           .copy_(flattened(initial.of(parameter), parameter.dim_order).narrow(0, slice.begin, slice.count));
     }
   }
-  parts.comm.broadcast(values);
+  if (!layout.local) parts.comm.broadcast(values);
   const Team& sharers = parts.topology.sharers;
-  if (!in_place) to.tensor().copy_(values.shard(sharers.rank(), sharers.size()).tensor());
-  if (rounds) keep_master(bucket, values.shard(table.rank(), table.plan().ranks()));
+  if (!in_place)
+    to.tensor().copy_((layout.local ? values : values.shard(sharers.rank(), sharers.size())).tensor());
+  if (rounds) keep_master(bucket, table.shard_of(bucket, values));
 }
 
 }  // namespace shardline

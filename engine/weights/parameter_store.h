@@ -63,8 +63,8 @@ std::unique_ptr<ParameterStore> whole_parameters(const ParameterStore::Parts& pa
 /// The ranks of a host hold one copy between them, and read each other's parts.
 std::unique_ptr<ParameterStore> partitioned_parameters(const ParameterStore::Parts& parts);
 
-/// Collective. Gives all ranks rank 0's initial values of a bucket, of which `to` receives this rank's part
-/// of the weights.
+/// Collective. Gives all ranks rank 0's initial values of a bucket that is not local, of which `to` receives
+/// this rank's part of the weights.
 void broadcast_bucket(const ParameterStore::Parts& parts, int bucket, const View& to, InitialValues& initial,
                       const ParameterStore::KeepMaster& keep_master);
 

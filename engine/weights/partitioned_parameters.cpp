@@ -18,7 +18,7 @@ std::int64_t bytes_of(const Item& item) {
 
 bool can_partition(const Item& item) {
   const at::Tensor& tensor = item.tensor;
-  return !tensor.requires_grad() && tensor.numel() > 0 && tensor.layout() == c10::kStrided &&
+  return !item.local && !tensor.requires_grad() && tensor.numel() > 0 && tensor.layout() == c10::kStrided &&
          !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_inference() &&
          !tensor.key_set().has(c10::DispatchKey::Python);
 }
@@ -120,13 +120,13 @@ class PartitionedParameters final : public ParameterStore {
     if (cache_) cache_->resume(std::exchange(published_, false));
   }
 
-  [[nodiscard]] View shard(int b) const override { return bucket(b).shard(table_.rank(), plan_.ranks()); }
+  [[nodiscard]] View shard(int b) const override { return table_.shard_of(b, bucket(b)); }
 
   void publish(int b) override {
     const std::scoped_lock lock(services_->mutex);
     if (cache_) cache_->drop(block_of_[b]);
     published_ = true;
-    if (!replicas_) return;
+    if (!replicas_ || plan_.bucket(b).local) return;
     const Communicator::Entered entered(*replicas_, comm_.call_name());
     replicas_->all_gather(b, part(b), *gathered_);
   }
@@ -158,6 +158,7 @@ class PartitionedParameters final : public ParameterStore {
 
   /// This rank's part of its host's copy. Its shard lies inside that.
   [[nodiscard]] View part(int b) const {
+    if (plan_.bucket(b).local) return bucket(b);
     return bucket(b).shard(parts_.topology.sharers.rank(), parts_.topology.sharers.size());
   }
 
@@ -175,7 +176,8 @@ class PartitionedParameters final : public ParameterStore {
     for (int b = first; b < plan.bucket_count() && plan.bucket(b).block == plan.bucket(first).block; ++b)
       buckets.push_back(plan.bucket(b).bytes());
     if (on_cpu_ && blocks_.size() % 4 == 3) parts_.job.backend->trim_memory();
-    const SharedBlock& block = blocks_.emplace_back(shared_.allocate(buckets));
+    const SharedBlock& block =
+        blocks_.emplace_back((plan.bucket(first).local ? local_ : shared_).allocate(buckets));
     const std::int64_t bytes = std::reduce(buckets.begin(), buckets.end());
     if (cache_) cache_->add(block.readable.part(0, bytes), label);
     largest_block_ = std::max(largest_block_, bytes);
@@ -255,6 +257,7 @@ class PartitionedParameters final : public ParameterStore {
   bool on_cpu_;
   std::shared_ptr<Mapper> mapper_;
   SharedBlocks shared_;
+  SharedBlocks local_{Team(), mapper_, parts_.job.device, comm_};  ///< Shared with no other rank.
   std::optional<Communicator> replicas_;
   std::unique_ptr<Event> gathered_;
   std::optional<WeightCache> cache_;

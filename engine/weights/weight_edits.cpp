@@ -7,7 +7,7 @@
 namespace shardline {
 
 void WeightEdits::add(const Item& item) {
-  if (item.tensor.numel() > 0) weights_.push_back({item});
+  if (item.tensor.numel() > 0 && !item.local) weights_.push_back({item});
 }
 
 void WeightEdits::watch() {

@@ -11,7 +11,7 @@ class WeightEdits {
  public:
   explicit WeightEdits(Partition& partition) : partition_(partition) {}
 
-  /// For a weight that a store has taken in. Follow it with watch().
+  /// For a weight that a store has taken in. A local one may differ, and is left out. Follow it with watch().
   void add(const Item& item);
   /// The ranks' weights are alike, as after an update.
   void watch();

@@ -86,9 +86,10 @@ class WholeParameters final : public ParameterStore {
     }
   }
 
-  [[nodiscard]] View shard(int b) const override { return bucket(b).shard(table_.rank(), plan_.ranks()); }
+  [[nodiscard]] View shard(int b) const override { return table_.shard_of(b, bucket(b)); }
 
   void publish(int b) override {
+    if (plan_.bucket(b).local) return;
     comm_.all_gather(b, bucket(b), *gathered_[b]);
     latest_ = gathered_[b].get();
   }

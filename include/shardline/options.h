@@ -54,6 +54,8 @@ struct Options {
   std::function<void(const std::string& name, const at::Tensor& tensor)> init{};
   /// For all of the optimizers. If it is unset, each gets the cheapest that its class allows.
   std::optional<Rule> rule{};
+  /// Paths in the model of layers that are each rank's own. They train, and are never synchronised.
+  std::vector<std::string> rank_local{};
 };
 
 struct BackwardOptions {

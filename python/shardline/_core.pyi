@@ -105,6 +105,7 @@ class Options:
     overlap: str
     timeout: float
     ignore: list[str]
+    rank_local: list[str]
     audit_steps: int
     reduce_in_fp32: bool
     offload: str
@@ -162,6 +163,7 @@ def estimate(
     /,
 ) -> Memory: ...
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
+def is_under(name: str, paths: list[str], /) -> bool: ...
 def parse_bytes(name: str, text: str, /) -> int: ...
 
 class Payload:

@@ -73,6 +73,10 @@ def cell_beneath_hooks(step: Any) -> CellType | None:
     return cell
 
 
+def ignore_in_ddp(model: nn.Module, names: Collection[str]) -> None:
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [*ignored_by_ddp(model), *names]
+
+
 def pass_higher_order_operators() -> None:
     """Those such as torch.cond are dispatched in Python, and refuse the key of the engine's hook."""
     for each in _higher_order_ops.values():

@@ -54,6 +54,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         weights: Path | None = None,
         init: bool | Init | None = None,
         rule: str | Sequence[str | None] | None = None,
+        rank_local: Iterable[str | nn.Module | Tensor] | None = (),
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -78,6 +79,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             overlap=overlap,
             timeout=timeout,
             ignore=ignore,
+            rank_local=rank_local,
             audit_steps=audit_steps,
             reduce_in_fp32=reduce_in_fp32,
             offload=offload,
@@ -86,7 +88,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         )
         options.init = initializer_for(model, init, by_default=options.shards_weights and weights is None)
         pass_higher_order_operators()
-        self._ignored = options.ignore
+        self._ignored, self._rank_local = options.ignore, options.rank_local
         self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
         self._model_adapter = WrappedModel(model)
         updates_on = self.world.device if options.offload == "none" else torch.device("cpu")

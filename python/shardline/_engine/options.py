@@ -43,7 +43,9 @@ def _path(value: Any) -> Any:
     return value
 
 
-def ignored_paths(model: nn.Module, ignore: Any, of_others: bool = False) -> list[str]:
+def ignored_paths(
+    model: nn.Module, ignore: Any, of_others: bool = False, option: str = "ignore"
+) -> list[str]:
     """A module or a tensor of the model stands for its path. `of_others` lets other models' pass."""
     paths: list[str] = []
     single = isinstance(ignore, (str, nn.Module, Tensor)) or not isinstance(ignore, Iterable)
@@ -53,9 +55,10 @@ def ignored_paths(model: nn.Module, ignore: Any, of_others: bool = False) -> lis
         elif found := ModelAdapter(model).paths_of(entry):
             paths += found
         elif not of_others:
+            advice = " For one outside of the model, call engine.ignore()." if option == "ignore" else ""
             raise ValueError(
-                f"ignore takes paths, and modules and tensors of the model, not this {type(entry).__name__}. "
-                "For one outside of the model, call engine.ignore()."
+                f"{option} takes paths, and modules and tensors of the model, not this "
+                f"{type(entry).__name__}.{advice}"
             )
     return paths
 
@@ -70,6 +73,7 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "overlap": lambda _, value: str(value).strip().lower(),
         "timeout": lambda name, value: options.timeout if value is None else number(name, value),
         "ignore": lambda _, value: ignored_paths(model, value),
+        "rank_local": lambda name, value: ignored_paths(model, value, option=name),
         "audit_steps": whole_number,
         "reduce_in_fp32": lambda _, value: bool(value),
         "offload": lambda _, value: offload_name(value),

@@ -41,6 +41,8 @@ def take_engine_options(
     for name, advice in belong_elsewhere.items():
         if name in given:
             raise ValueError(f"{name} is the framework's to set. Pass {advice} instead.")
+    if isinstance(given.get("rank_local"), Iterator):
+        raise TypeError("rank_local is read more than once here, so pass a list and not a generator.")
     options = {name: given.pop(name) for name in list(given) if name in ENGINE_OPTIONS}
     chosen = options.get("timeout")
     return options | {"timeout": number("timeout", timeout if chosen is None else chosen)}

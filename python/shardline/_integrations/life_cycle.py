@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _core
-from .._base.torch_internals import ignored_by_ddp, pre_hooks_of
+from .._base.torch_internals import ignore_in_ddp, ignored_by_ddp, pre_hooks_of
 from .._checkpoints import load_weights
 from .._engine import ShardedEngine, hold
 from .._engine.options import ignored_paths
@@ -45,6 +45,8 @@ class _Life:
     filler: "LifeCycle | None" = None
     #: While it is filled in stage 3: what caches its weights.
     holder: _core.Engine | None = None
+    #: While it is filled: the names of its tensors that are each rank's own.
+    local: Sequence[str] = ()
 
 
 _lives: "weakref.WeakKeyDictionary[nn.Module, _Life]" = weakref.WeakKeyDictionary()
@@ -76,8 +78,14 @@ class LifeCycle:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
-        #: Whether the framework must leave models where they are, since they may not fit the device whole.
-        self.places = options.get("stage") == 3 or bool(options.get("weights") or options.get("init"))
+        self.keeps_local = options.get("rank_local") not in (None, (), [])
+        #: Whether the framework must leave models alone, since they may not fit the device whole, or have
+        #: layers that it would give rank 0's values.
+        self.places = (
+            options.get("stage") == 3
+            or self.keeps_local
+            or bool(options.get("weights") or options.get("init"))
+        )
         self.restart()
 
     def restart(self) -> None:
@@ -100,9 +108,12 @@ class LifeCycle:
             if life.state is not State.TRAINING:
                 options = {name: value for name, value in self._options.items() if name not in _FOR_TRAINING}
                 options["ignore"] = ignored_paths(model, options.get("ignore"), of_others=True)
+                options["rank_local"] = local = _local_names(model, self._options.get("rank_local"))
                 life.holder = None
                 holder = hold(model, **_with_ddp_options(options, ddp, model) | {"weights": weights} | more)
-                _lives[model] = _Life(State.FILLED, holder=holder if options.get("stage") == 3 else None)
+                _lives[model] = _Life(
+                    State.FILLED, holder=holder if options.get("stage") == 3 else None, local=local
+                )
             elif weights is not None:
                 load_weights(model, weights, strict=False)
 
@@ -165,6 +176,15 @@ def make_whole(model: nn.Module) -> None:
         if life.holder is not None and parameter.requires_grad:
             parameter.data = parameter.detach().clone()
     life.holder = None
+    if life.local:
+        ignore_in_ddp(model, life.local)
+
+
+def _local_names(model: nn.Module, rank_local: Any) -> list[str]:
+    """The line's paths may be meant for another of its models."""
+    paths = ignored_paths(model, rank_local, of_others=True)
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return [name for name, _ in tensors if _core.is_under(name, paths)]
 
 
 def _with_ddp_options(options: Mapping[str, Any], ddp: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:

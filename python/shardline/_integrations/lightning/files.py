@@ -183,7 +183,11 @@ def _load_beneath_weights(engine: ShardedEngine, shards: Path, token: str) -> No
             "ShardlineStrategy(gather_optimizer_state=True) to get one file."
         )
     engine.wait_for_parameters()
-    tensors = dict.fromkeys(_tensors(engine.module).values())
+    tensors = dict.fromkeys(
+        tensor
+        for name, tensor in _tensors(engine.module).items()
+        if not _core.is_under(name, engine._rank_local)  # the file has only rank 0's
+    )
     restored = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
     engine.load(shards)
     with torch.no_grad():
