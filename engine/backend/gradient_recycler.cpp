@@ -2,12 +2,13 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <array>
 #include <atomic>
 #include <mutex>
 #include <set>
+
+#include "engine/internals/torch_internals.h"
 
 namespace shardline {
 namespace {
@@ -25,8 +26,7 @@ class Recycler final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t bytes) override {
-    if (bytes >= kSmallestRecycled && bytes <= kSlotBytes &&
-        torch::autograd::get_current_graph_task_id() >= 0) {
+    if (bytes >= kSmallestRecycled && bytes <= kSlotBytes && internals::current_graph() >= 0) {
       const std::scoped_lock lock(mutex_);
       for (Slot& slot : slots_) {
         if (slot.memory != MAP_FAILED && sizes_.contains(bytes) && !slot.lent.exchange(true)) {

@@ -13,8 +13,8 @@ View view_of(const at::Tensor& gradient, const Parameter& parameter) {
       gradient.strides() == parameter.strides && !gradient.is_neg() && !internals::is_lazy_zero(gradient)) {
     return View::of(gradient);
   }
-  const at::Tensor dense =
-      gradient.detach().to_dense().to(parameter.dtype, false, gradient.is_neg() || gradient._is_zerotensor());
+  const at::Tensor dense = gradient.detach().to_dense().to(
+      parameter.dtype, false, gradient.is_neg() || internals::is_lazy_zero(gradient));
   return View::of(flattened(dense, parameter.dim_order));
 }
 
