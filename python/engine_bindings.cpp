@@ -1,5 +1,6 @@
 #include "engine/cli/flags.h"
 #include "engine/core.h"
+#include "engine/optim/loan.h"
 #include "engine/plan/stage.h"
 #include "python/bindings.h"
 #include "python/sources.h"
@@ -43,6 +44,7 @@ void bind_options(py::module_& m) {
           [](Options& o, std::string_view name) { o.overlap = parse_overlap(name); })
       .def_readwrite("timeout", &Options::timeout)
       .def_readwrite("ignore", &Options::ignore)
+      .def_readwrite("rank_local", &Options::rank_local)
       .def_readwrite("audit_steps", &Options::audit_steps)
       .def_readwrite("reduce_in_fp32", &Options::reduce_in_fp32)
       .def_property(
@@ -53,16 +55,18 @@ void bind_options(py::module_& m) {
       .def_readwrite("init", &Options::init)
       .def_property_readonly("shards_weights",
                              [](const Options& o) { return sharding_of(o.stage).parameters; });
+  m.def("is_under", &is_ignored);
   m.def("parse_bytes", &parse_bytes);
 }
 
 void bind_optimizer_types(py::module_& m) {
   using kernels::Algorithm;
   using kernels::Hyper;
-  py::enum_<Rule>(m, "Rule")
-      .value("fused", Rule::fused)
-      .value("by_slice", Rule::by_slice)
-      .value("by_tensor", Rule::by_tensor);
+  m.def("lend", [](const std::vector<std::pair<at::Tensor, at::Tensor>>& values, const py::function& work) {
+    std::deque<Loan> loans;
+    for (const auto& [parameter, lent] : values) loans.emplace_back(parameter, lent, at::Tensor());
+    work();
+  });
   py::enum_<Algorithm>(m, "Algorithm")
       .value("sgd", Algorithm::sgd)
       .value("adam", Algorithm::adam)

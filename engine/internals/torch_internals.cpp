@@ -82,6 +82,24 @@ void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
 }
 
+at::Tensor alias_of(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+  return tensor.tensor_data();
+}
+
+std::function<void()> set_aside(const at::Tensor& leaf) {
+  // The accumulator holds the hooks, and `p.data = x` drops it if the device differs.
+  auto restore = [leaf, data = alias_of(leaf), gradient = std::exchange(leaf.mutable_grad(), {}),
+                  accumulator = autograd::impl::materialize_autograd_meta(leaf)->grad_accumulator_] {
+    replace_data(leaf, data);
+    leaf.unsafeGetTensorImpl()->set_version_counter(data.unsafeGetTensorImpl()->version_counter());
+    leaf.mutable_grad() = gradient;
+    autograd::impl::materialize_autograd_meta(leaf)->grad_accumulator_ = accumulator;
+  };
+  leaf.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+  return restore;
+}
+
 std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 void bump_version(const at::Tensor& tensor) { autograd::impl::bump_version(tensor); }
 bool is_lazy_zero(const at::Tensor& tensor) { return tensor._is_zerotensor(); }
@@ -92,7 +110,11 @@ c10::DataPtr& memory_of(c10::StorageImpl& storage) { return storage._mutable_dat
 
 void refuse_pointers(c10::StorageImpl& storage, const char* message) {
   if (message != nullptr) return storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-  refuses_pointers(storage) = false;
+  [](auto& any) {
+    if constexpr (requires { any.clear_data_ptr_access_error_msg_(); })
+      any.clear_data_ptr_access_error_msg_();
+    refuses_pointers(any) = false;
+  }(storage);
 }
 
 bool sees_pointers() { return kHasCallback<c10::StorageImpl>; }

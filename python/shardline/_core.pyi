@@ -79,10 +79,7 @@ class Profile:
     def write_trace(self, file: str | PathLike[str], /) -> None: ...
     def write_html(self, file: str | PathLike[str], /) -> None: ...
 
-class Rule(Enum):
-    fused = 0
-    by_slice = 1
-    by_tensor = 2
+def lend(values: list[tuple[Tensor, Tensor]], work: Callable[[], None], /) -> None: ...
 
 class Algorithm(Enum):
     sgd = 0
@@ -109,6 +106,7 @@ class Options:
     overlap: str
     timeout: float
     ignore: list[str]
+    rank_local: list[str]
     audit_steps: int
     reduce_in_fp32: bool
     offload: str
@@ -167,6 +165,7 @@ def estimate(
 ) -> Memory: ...
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
 def memory_advice() -> list[str]: ...
+def is_under(name: str, paths: list[str], /) -> bool: ...
 def parse_bytes(name: str, text: str, /) -> int: ...
 
 class Payload:

@@ -25,6 +25,16 @@ def offload_name(value: object) -> str:
     return str(value or "none").strip().lower()
 
 
+def rule_names(value: Any, count: int) -> list[str | None]:
+    """One for each of `count` optimizers, from one for all or from a list."""
+    rules = list(value) if isinstance(value, (list, tuple)) else [value] * count
+    if len(rules) != count:
+        raise ValueError(
+            f"rule has {len(rules)} entries for {count} optimizers. Pass one for each, or one name."
+        )
+    return [None if rule is None else str(rule).strip().lower().replace("_", " ") for rule in rules]
+
+
 def _path(value: Any) -> Any:
     if not isinstance(value, (str, os.PathLike)) or value == "":
         raise ValueError(
@@ -33,8 +43,10 @@ def _path(value: Any) -> Any:
     return value
 
 
-def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
-    """A module or a tensor of the model stands for its path."""
+def ignored_paths(
+    model: nn.Module, ignore: Any, of_others: bool = False, option: str = "ignore"
+) -> list[str]:
+    """A module or a tensor of the model stands for its path. `of_others` lets other models' pass."""
     paths: list[str] = []
     single = isinstance(ignore, (str, nn.Module, Tensor)) or not isinstance(ignore, Iterable)
     for entry in () if ignore is None else [ignore] if single else ignore:
@@ -42,10 +54,11 @@ def ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
             paths.append(entry)
         elif found := ModelAdapter(model).paths_of(entry):
             paths += found
-        else:
+        elif not of_others:
+            advice = " For one outside of the model, call engine.ignore()." if option == "ignore" else ""
             raise ValueError(
-                f"ignore takes paths, and modules and tensors of the model, not this {type(entry).__name__}. "
-                "For one outside of the model, call engine.ignore()."
+                f"{option} takes paths, and modules and tensors of the model, not this "
+                f"{type(entry).__name__}.{advice}"
             )
     return paths
 
@@ -60,6 +73,7 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "overlap": lambda _, value: str(value).strip().lower(),
         "timeout": lambda name, value: options.timeout if value is None else number(name, value),
         "ignore": lambda _, value: ignored_paths(model, value),
+        "rank_local": lambda name, value: ignored_paths(model, value, option=name),
         "audit_steps": whole_number,
         "reduce_in_fp32": lambda _, value: bool(value),
         "offload": lambda _, value: offload_name(value),

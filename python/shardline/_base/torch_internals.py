@@ -1,0 +1,141 @@
+"""Every private name of torch that the package uses, and a self-test of what it assumes of them."""
+
+import operator
+from collections.abc import Callable, Collection
+from types import CellType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .versions import assuming, self_test
+
+__all__ = ["TorchDispatchMode", "pytree"]
+
+with assuming("torch", "its private names are where they were"):
+    from torch import _foreach_mul_
+    from torch._C import _are_functorch_transforms_active, _disabled_torch_function_impl, _dispatch_key_parse
+    from torch._dynamo import callback_handler, convert_frame
+    from torch._ops import _higher_order_ops
+    from torch._prims_common import is_non_overlapping_and_dense_or_false
+    from torch.distributed.distributed_c10d import _get_default_store
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+default_store = _get_default_store
+is_in_transform = _are_functorch_transforms_active
+is_dense = is_non_overlapping_and_dense_or_false
+multiply_each_ = _foreach_mul_
+no_torch_function = _disabled_torch_function_impl
+
+# A module's own tables, in which an entry may be None. Changing a table changes the module.
+TABLES = ("_modules", "_parameters", "_buffers")
+children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
+
+#: torch.compile and checkpoint_wrapper put these into paths, but they are no part of the model.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+#: The methods with which torch's modules initialise their tensors.
+INITIALIZERS = ("reset_parameters", "_reset_parameters")
+#: The method of a stock optimizer that makes its state.
+MAKES_STATE = "_init_group"
+#: The attributes that torch sets on an optimizer as it is used.
+MARKS_OF_USE = ("_opt_called", "_warned_capturable_if_run_uncaptured")
+
+_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, WRAPPERS[0], model)
+
+
+def transient_buffers(module: nn.Module) -> Collection[str]:
+    return getattr(module, "_non_persistent_buffers_set", ())
+
+
+def ignored_by_ddp(model: nn.Module) -> Collection[str]:
+    return getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def hook_tables(optimizer: Optimizer) -> list[str]:
+    """The attributes that hold its hooks."""
+    return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
+
+
+def cell_beneath_hooks(step: Any) -> CellType | None:
+    """Torch wraps each class's step() in a function that runs the hooks. This cell holds what that calls."""
+    if getattr(step, "__code__", None) is not _HOOK_RUNNER:
+        return None
+    cell: CellType = step.__closure__[_HOOK_RUNNER.co_freevars.index("func")]
+    return cell
+
+
+def ignore_in_ddp(model: nn.Module, names: Collection[str]) -> None:
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [*ignored_by_ddp(model), *names]
+
+
+def pass_higher_order_operators() -> None:
+    """Those such as torch.cond are dispatched in Python, and refuse the key of the engine's hook."""
+    for each in _higher_order_ops.values():
+        each.fallthrough(_dispatch_key_parse("DeferredInit"))
+
+
+def has_compiled() -> bool:
+    return convert_frame.FRAME_COUNTER > 0
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
+
+
+def _modules_keep_their_tables() -> bool:
+    model = nn.Sequential(layer := nn.BatchNorm1d(1, device="meta"))
+    layer.register_buffer("scratch", None, persistent=False)
+    hook = layer.register_forward_pre_hook(print)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    return (
+        children_of(model) == {"0": layer}
+        and parameters_of(layer)["weight"] is layer.weight
+        and buffers_of(layer)["running_mean"] is layer.running_mean
+        and pre_hooks_of(layer) == {hook.id: print}
+        and [*transient_buffers(layer), *ignored_by_ddp(model)] == ["scratch", "0.bias"]
+    )
+
+
+def _wrappers_keep_their_names() -> bool:
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    wrapped: Any = torch.compile(checkpoint_wrapper(layer := nn.Identity()), backend="eager")
+    return wrapped.get_submodule(".".join(WRAPPERS)) is layer
+
+
+def _a_step_can_be_diverted() -> bool:
+    class Probe(Optimizer):
+        def step(self, closure: Any = None) -> Any:
+            return "own"
+
+    probe, hooked = Probe([torch.empty(0, device="meta")], {}), []
+    probe.register_step_post_hook(lambda *_: hooked.append(True))
+    if (cell := cell_beneath_hooks(Probe.step)) is not None:
+        cell.cell_contents = lambda _: "diverted"
+    hooks = sum(len(vars(probe)[name]) for name in hook_tables(probe))
+    return (probe.step(), hooked, hooks) == ("diverted", [True], 1)
+
+
+self_test(
+    "torch",
+    {
+        "a module keeps its parts in tables": _modules_keep_their_tables,
+        "wrappers hold a module under known names": _wrappers_keep_their_names,
+        "an optimizer's step can be diverted beneath its hooks": _a_step_can_be_diverted,
+        f"Adam makes its state in {MAKES_STATE}": lambda: hasattr(torch.optim.Adam, MAKES_STATE),
+        "the dispatch key DeferredInit exists": lambda: _dispatch_key_parse("DeferredInit") is not None,
+        "higher-order operators are listed": lambda: _higher_order_ops["cond"].fallthrough,
+        "Dynamo reports its compiles": lambda: (has_compiled(), callback_handler.start_callbacks),
+        "pytree lists its containers": lambda: pytree.SUPPORTED_NODES[list].flatten_with_keys_fn,
+    },
+)
