@@ -276,7 +276,7 @@ class PartitionedParameters final : public ParameterStore {
   Communicator& comm_;
   bool on_cpu_;
   SharedBlocks shared_;
-  SharedBlocks local_{Team(), mapper_, parts_.job.device, comm_};  ///< Shared with no other rank.
+  SharedBlocks local_{Team(), shared_};  ///< Shared with no other rank.
   std::optional<Communicator> replicas_;
   std::unique_ptr<Event> gathered_;
   View staging_;  ///< For the gathers across hosts, on the comm lane alone.

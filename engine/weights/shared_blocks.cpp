@@ -29,6 +29,14 @@ SharedBlocks::SharedBlocks(const Job& job, const Team& sharers, bool offloaded, 
         text("stage=3 needs the ranks of a host to share memory, and they cannot: {}\nUse stage=2.", cause));
 }
 
+SharedBlocks::SharedBlocks(const Team& sharers, const SharedBlocks& like)
+    : sharers_(sharers),
+      mapper_(like.mapper_),
+      readers_(like.readers_),
+      comm_(like.comm_),
+      exchange_(sharers, comm_.call()),
+      held_(sharers.size()) {}
+
 SharedBlock SharedBlocks::allocate(const std::vector<std::int64_t>& buckets) {
   const std::int64_t before = held_[sharers_.rank()];
   SharedBlock block;

@@ -27,6 +27,8 @@ class SharedBlocks {
   /// Takes the devices' memory, or the host's if that is asked for or the ranks cannot share the devices'.
   /// Throws Error, with the cause, if they can share neither. Waits for the device.
   SharedBlocks(const Job& job, const Team& sharers, bool offloaded, Communicator& comm);
+  /// The same kind of memory as `like` has, for other sharers.
+  SharedBlocks(const Team& sharers, const SharedBlocks& like);
 
   [[nodiscard]] const std::shared_ptr<Mapper>& mapper() const { return mapper_; }
   /// Why the devices' memory was not taken. Empty if it was, or if it was not asked for.

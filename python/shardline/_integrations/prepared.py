@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._engine import ShardedEngine, _call, _Guarded
+from .._models.batch import map_tensors
+from .._world import init
 from .life_cycle import LifeCycle, is_candidate, is_trainable, make_whole
 
 #: The attribute of an optimizer that keeps its engine alive.
@@ -41,7 +43,7 @@ class PreparedModel(DistributedDataParallel):
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.engine is None:
-            return _call(self._without_engine(), args, kwargs)
+            return _call(self._without_engine(), *_moved((args, kwargs)))
         with _Guarded(self.engine._core):
             args, kwargs = self.engine.place((args, kwargs))
             return _call(self._runner, args, kwargs)
@@ -103,6 +105,13 @@ class PreparedModel(DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+def _moved(inputs: Any) -> Any:
+    """DDP moves a model's inputs to its GPU."""
+    device = init().device
+    return inputs if device.type == "cpu" else map_tensors(inputs, lambda tensor, _: tensor.to(device))
 
 
 def engine_of(optimizer: Optimizer) -> ShardedEngine | None:
