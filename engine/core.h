@@ -87,7 +87,7 @@ class Core {
   [[nodiscard]] InitialValues check_before_wrapping();
   void wrap(InitialValues& initial);
   /// Tells a rank that runs out of device memory what this engine holds, and what to try.
-  void advise_on_memory();
+  [[nodiscard]] std::shared_ptr<MemoryAdvisor> advise_on_memory(std::function<Memory()> held) const;
   /// Collective. Gives the parameters that the table has gained their places in all the parts.
   void grow(InitialValues& initial);
   [[nodiscard]] std::uint64_t membership() const;
@@ -119,6 +119,7 @@ class Core {
   Options options_;
   bool loss_scaled_;
   std::optional<Inventory> inventory_;  ///< Needed only while wrapping.
+  std::shared_ptr<MemoryAdvisor> memory_advisor_;
 
   // The parts. Each knows only those above it.
   Partition partition_;
@@ -134,7 +135,6 @@ class Core {
   bool warned_of_unmanaged_ = false;
   std::string profile_key_;
   std::shared_ptr<BackgroundSave> background_save_;
-  std::shared_ptr<MemoryAdvisor> memory_advisor_;
 };
 
 }  // namespace shardline

@@ -61,6 +61,7 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       options_(std::move(options)),
       loss_scaled_(options_.precision == Precision::fp16),
       inventory_(take_inventory("ShardedEngine()")),
+      memory_advisor_(advise_on_memory([] { return Memory(); })),
       partition_(*job, options_, inventory_->sharded),
       weights_(partition_, *model_),
       control_(partition_.kernels, partition_.comm, loss_scaled_),
@@ -71,7 +72,7 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       }) {
   InitialValues initial;
   try {
-    advise_on_memory();
+    memory_advisor_ = advise_on_memory([this] { return memory(); });
     initial = check_before_wrapping();
   } catch (...) {
     drain();
@@ -86,24 +87,33 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
   }
 }
 
-Core::~Core() { drain(); }
+Core::~Core() {
+  memory_advisor_ = nullptr;
+  drain();
+}
 
-void Core::advise_on_memory() {
-  if (job_->device.is_cpu()) return;
+std::shared_ptr<MemoryAdvisor> Core::advise_on_memory(std::function<Memory()> held) const {
+  if (job_->device.is_cpu()) return nullptr;
+  std::vector<TensorSpec> trained;
+  for (const Item& item : inventory_.value().sharded)
+    trained.push_back({item.tensor.numel(), kernel_dtype(item.dtype).value(), !item.tensor.requires_grad()});
   TensorSpec frozen{0, DType::byte};
   for (const Item& item : inventory_.value().unmanaged)
     frozen.count += item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
   const Member& own = job_->members[job_->team.rank()];
   const EstimateOptions present{
+      .ranks = job_->team.size(),
       .stage = options_.stage,
+      .bucket_bytes = options_.bucket_bytes,
       .offload = options_.offload,
       .cache_bytes = options_.cache_bytes,
       .ranks_per_host = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine))};
-  memory_advisor_ = std::make_shared<MemoryAdvisor>([this, frozen, present] {
-    return way_out(job_->device.str(), memory(), partition_.table.plan(),
-                   Plan({&frozen, 1}, 1, options_.bucket_bytes), present);
+  auto advisor = std::make_shared<MemoryAdvisor>([=, held = std::move(held), device = job_->device.str()] {
+    return way_out(device, held(), Plan(trained, present.ranks, present.bucket_bytes),
+                   Plan({&frozen, 1}, 1, present.bucket_bytes), present);
   });
-  add_memory_advisor(memory_advisor_);
+  add_memory_advisor(advisor);
+  return advisor;
 }
 
 InitialValues Core::check_before_wrapping() {

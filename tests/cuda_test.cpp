@@ -151,13 +151,15 @@ TEST_F(Cuda, OffloadedWeightsArePinnedOnceForTheHost) {
 
 TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
   machine().memory = 20 * kLayer;
-  for (const bool wrapping : {true, false}) {
+  // Too little for NCCL's first uses, for the state, and for the activations.
+  for (const int taken : {19, 16, 5}) {
+    const bool wrapping = taken > 5;
     const auto body = [&](const World& world) {
       // Only rank 1 is short of memory.
       Tensor other;
       if (world.rank() == 1)
         other =
-            torch::empty({(wrapping ? 16 : 5) * kLayer}, at::TensorOptions(world.device()).dtype(c10::kByte));
+            torch::empty({taken * kLayer}, at::TensorOptions(world.device()).dtype(c10::kByte));
       const auto run = [&] {
         NetEngine engine = wrap(wide_net(4), world, {.stage = 2, .bucket_bytes = kLayer});
         EXPECT_FALSE(wrapping);
@@ -175,12 +177,31 @@ TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
   }
 }
 
+TEST_F(Cuda, APeerThatDiesWhileNcclConnectsIsNamedAndNothingIsFreedUnderTheCaller) {
+  for (const char* blocking : {"1", "0"}) {
+    const std::int64_t before = machine().counts.unsafe_aborts;
+    const auto body = [&](const World& world) {
+      ::setenv("NCCL_COMM_BLOCKING", blocking, 1);
+      shardline::Job& job = *world.job();
+      shardline::DeviceContext device(job);
+      shardline::Communicator comm(job, job.team, device, {}, 0);
+      comm.drain();
+      world.barrier();
+      if (world.rank() == 1) ::usleep(200'000), ::raise(SIGKILL);
+      expect_error<shardline::RankError>([&] { comm.connect_pairs(), world.barrier(); }, {"rank 1 died"});
+    };
+    on_ranks(2, On::native, body, {1});
+    EXPECT_EQ(machine().counts.unsafe_aborts, before);
+  }
+}
+
 TEST_F(Cuda, TeardownEndsThoughAnotherCommunicatorsKernelNeverDoes) {
   const auto body = [](const World& world) {
     auto net = std::make_shared<Net>();
     ncclComm_t comm = nullptr;
     ASSERT_EQ(start_nccl(world, comm), ncclSuccess);
     const Tensor value = torch::ones({1}, world.device());
+    ncclAllReduce(value.data_ptr(), value.data_ptr(), 1, ncclFloat32, ncclSum, comm, nullptr);  // connects
     {
       NetEngine engine = wrap(net, world, {.stage = 3});
       train(engine, world.rank(), 0, 1);

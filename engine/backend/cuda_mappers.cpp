@@ -142,6 +142,9 @@ class DriverMapper final : public GpuMapper {
     const CUmemAccessDesc right{gpu_, access == Access::read_write ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
                                                                    : CU_MEM_ACCESS_FLAGS_PROT_READ};
     SHARDLINE_CHECK_DRIVER(cuMemSetAccess, range, bytes, &right, 1);
+    // The driver may do a copy between two places in host memory on the CPU.
+    const CUmemAccessDesc for_cpu{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    if (offloaded_) SHARDLINE_CHECK_DRIVER(cuMemSetAccess, range, bytes, &for_cpu, 1);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers
     View view = View::over(reinterpret_cast<void*>(range), bytes, device(), owner);
     view.offloaded = offloaded_;

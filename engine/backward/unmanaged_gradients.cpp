@@ -80,8 +80,8 @@ void UnmanagedGradients::drop() {
 
 void UnmanagedGradients::count(Memory& memory) const {
   for (const Item& item : parameters_) {
-    // One that has a watcher is in some engine's store.
-    if (watcher_of(item.tensor) == nullptr)
+    // One that has a watcher is in some engine's store. While wrapping, one may not have reached the device.
+    if (watcher_of(item.tensor) == nullptr && item.tensor.device() == kernels_.device())
       memory.parameters += item.tensor.numel() * item.tensor.element_size();
   }
 }

@@ -41,24 +41,25 @@ ncclResult_t finished(ncclResult_t state, ncclComm_t comm, const Team& team) {
 struct Keeper {
   Team team;
   ncclUniqueId id;
-  c10::cuda::CUDAStream stream;
-  std::vector<NcclCommunicator::Launch> first_uses;
+  c10::Device device;
+  std::shared_ptr<std::atomic<bool>> calling;
   std::future<bool> order;
   std::promise<std::pair<ncclResult_t, ncclComm_t>> started{};
 
   void operator()() {
-    prepare_cuda_thread(stream.device());
+    prepare_cuda_thread(device);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
     ncclComm_t comm = nullptr;
-    ncclResult_t state = ncclCommInitRankConfig(&comm, team.size(), id, team.rank(), &config);
-    state = finished(state, comm, team);
-    for (const auto& use : std::exchange(first_uses, {})) {
-      if (state == ncclSuccess) state = finished(use(comm, stream), comm, team);
-    }
-    started.set_value({state, comm});
+    const ncclResult_t state = ncclCommInitRankConfig(&comm, team.size(), id, team.rank(), &config);
+    started.set_value({finished(state, comm, team), comm});
     const bool healthy = order.get();
     if (comm == nullptr) return;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
+    // An abort would free the communicator under the caller. This gets the caller out, and frees nothing.
+    if (*calling) ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT);
+    for (int naps = 0; *calling && naps < 100; ++naps) std::this_thread::sleep_for(20ms);
+#endif
     // Finalising flushes what the network still holds for the peers.
     const bool flushed = healthy && finished(ncclCommFinalize(comm), comm, team) == ncclSuccess;
     (flushed ? ncclCommDestroy : ncclCommAbort)(comm);
@@ -67,8 +68,7 @@ struct Keeper {
 
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options,
-                                   std::vector<Launch> first_uses)
+NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options)
     : team_(team), watchdog_(team.watchdog()), device_(device), advice_(options.network.advice) {
   ncclUniqueId id{};
   team.together(options.start_up(), [&] {
@@ -78,8 +78,7 @@ NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const G
   team.broadcast(options.start_up(), std::string(id.internal, sizeof id.internal))
       .copy(id.internal, sizeof id.internal);
 
-  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device.index());
-  Keeper keeper{team, id, stream, std::move(first_uses), order_.get_future()};
+  Keeper keeper{team, id, device, calling_, order_.get_future()};
   auto started = keeper.started.get_future();
   std::packaged_task<void()> task(std::move(keeper));
   closed_ = task.get_future();
@@ -92,7 +91,6 @@ NcclCommunicator::NcclCommunicator(const Team& team, c10::Device device, const G
     const auto [state, comm] = started.get();
     comm_ = comm;
     if (state != ncclSuccess) watchdog_.blame(describe(state));
-    note_launch(stream);
     monitor_ = std::jthread([this](const std::stop_token& stop) { monitor(stop); });
     ticker_ = watchdog_.on_tick([this] { tick(); });
   } catch (...) {
@@ -115,9 +113,9 @@ NcclCommunicator::~NcclCommunicator() {
 void NcclCommunicator::call(c10::function_ref<ncclResult_t(ncclComm_t)> start) {
   std::unique_lock lock(mutex_);
   watchdog_.check();  // after a fault there is no communicator
-  calling_ = true;
+  *calling_ = true;
   const ncclResult_t state = finished(start(comm_), comm_, team_);
-  calling_ = false;
+  *calling_ = false;
   lock.unlock();
   if (state != ncclSuccess) watchdog_.blame(describe(state));
 }
@@ -125,10 +123,6 @@ void NcclCommunicator::call(c10::function_ref<ncclResult_t(ncclComm_t)> start) {
 void NcclCommunicator::launch(c10::function_ref<ncclResult_t(ncclComm_t, cudaStream_t)> start) {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device_.index());
   call([&](ncclComm_t comm) { return start(comm, stream); });
-  note_launch(stream);
-}
-
-void NcclCommunicator::note_launch(c10::Stream stream) {
   const std::scoped_lock lock(event_mutex_);
   latest_.record(stream);
   under_way_ = true;
@@ -141,11 +135,11 @@ std::string NcclCommunicator::describe(ncclResult_t state) const {
 
 void NcclCommunicator::tick() {
   if (!watchdog_.failed()) {
-    if (under_way_ || calling_) watchdog_.still_waiting();
+    if (under_way_ || *calling_) watchdog_.still_waiting();
     return;
   }
   // NCCL should be aborted only while no thread is inside it. But one that stays there is waiting for a
-  // peer to connect, or for room in the stream's queue, and only the abort gets it out.
+  // peer to connect, or for room in the stream's queue, and only the keeper can get it out.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (lock || ++ticks_since_fault_ > kTicksToLeaveNccl) end(false);
 }

@@ -22,15 +22,12 @@ namespace shardline {
 /// A call into CUDA can wait for that very kernel, so the work is divided among three threads:
 /// - The watchdog's thread hears of the fault and orders the abort. It never calls CUDA or NCCL.
 /// - The monitor asks CUDA and NCCL how the collectives are doing. Nothing depends on its answer.
-/// - The keeper makes the calls that wait for peers: it connects, and on an order it aborts or destroys.
+/// - The keeper makes the calls that wait for peers: it joins them, and on an order it aborts or destroys.
 ///   Nobody waits for it after a fault.
 class NcclCommunicator {
  public:
-  using Launch = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
-
-  /// Collective. `first_uses` run on the keeper and on the current stream, and must own their memory.
-  NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options,
-                   std::vector<Launch> first_uses);
+  /// Collective.
+  NcclCommunicator(const Team& team, c10::Device device, const GroupOptions& options);
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
   ~NcclCommunicator();
@@ -43,7 +40,6 @@ class NcclCommunicator {
  private:
   /// Gives the keeper its order. Later calls do nothing.
   void end(bool healthy);
-  void note_launch(c10::Stream stream);
   void tick();
   void monitor(const std::stop_token& stop);
   [[nodiscard]] std::string describe(ncclResult_t state) const;
@@ -54,7 +50,7 @@ class NcclCommunicator {
   std::string advice_;
 
   std::mutex mutex_;  ///< Held for each call into NCCL.
-  std::atomic<bool> calling_ = false;
+  std::shared_ptr<std::atomic<bool>> calling_ = std::make_shared<std::atomic<bool>>(false);
   ncclComm_t comm_ = nullptr;
   std::promise<bool> order_;  ///< Whether the job is healthy.
   std::atomic<bool> ordered_ = false;

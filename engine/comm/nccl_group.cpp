@@ -18,44 +18,17 @@ ncclDataType_t nccl_type(DType dtype) {
   }
 }
 
-/// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and
-/// its size. Left to step 1, that would come on top of the activations.
-std::vector<NcclCommunicator::Launch> first_uses(const Team& team, Kernels& kernels,
-                                                 const GroupOptions& options) {
-  std::vector<NcclCommunicator::Launch> uses;
-  if (team.size() == 1) return uses;
-  View whole;
-  team.together(options.start_up(), [&] { whole = kernels.zeros(DType::f32, options.largest_bytes / 4); });
-  const std::int64_t largest = whole.count / team.size() / kernels::kPack * kernels::kPack;
-  for (const std::int64_t count : {kernels::kPack, largest}) {
-    float* own = whole.get<float>() + team.rank() * count;
-    const std::int64_t all = team.size() * count;
-    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
-      return ncclReduceScatter(whole.data, own, count, ncclFloat32, ncclSum, comm, stream);
-    });
-    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
-      return ncclAllGather(own, whole.data, count, ncclFloat32, comm, stream);
-    });
-    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
-      return ncclBroadcast(whole.data, whole.data, all, ncclFloat32, 0, comm, stream);
-    });
-    uses.emplace_back([=](ncclComm_t comm, cudaStream_t stream) {
-      return ncclAllReduce(whole.data, whole.data, all / 2, ncclFloat64, ncclSum, comm, stream);
-    });
-  }
-  return uses;
-}
-
 class NcclGroup final : public SummingGroup {
  public:
   NcclGroup(const Team& team, Kernels& kernels, const GroupOptions& options)
       : SummingGroup(team, kernels, options),
-        nccl_(team, kernels.device(), options, first_uses(team, kernels, options)) {
+        nccl_(team, kernels.device(), options) {
     c10::Half factor(1.0F / static_cast<float>(divisor()));
     // The operator ends with the communicator.
     nccl_.call([&](ncclComm_t comm) {
       return ncclRedOpCreatePreMulSum(&divided_sum_, &factor, ncclFloat16, ncclScalarHostImmediate, comm);
     });
+    if (team.size() > 1) use_each_kind(kernels, options);
   }
 
   void all_gather(const View& whole) override {
@@ -97,6 +70,21 @@ class NcclGroup final : public SummingGroup {
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
 
  private:
+  /// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and its
+  /// size. Left to step 1, that would come on top of the activations. These run on the caller's stream.
+  void use_each_kind(Kernels& kernels, const GroupOptions& options) {
+    const std::int64_t smallest = team().size() * kernels::kPack;
+    View memory;
+    team().together(options.start_up(), [&] { memory = kernels.zeros(DType::f32, options.largest_bytes / 4); });
+    for (const std::int64_t count : {smallest, memory.count / smallest * smallest}) {
+      const View whole = memory.part(0, count);
+      sum_shards(whole, false);
+      all_gather(whole);
+      broadcast(whole);
+      all_reduce(whole.as(DType::f64), 1);
+    }
+  }
+
   void sum_shards(const View& whole, bool divided) override {
     const View own = whole.shard(team().rank(), team().size());
     nccl_.launch([&](ncclComm_t comm, cudaStream_t stream) {

@@ -12,7 +12,7 @@ SummingGroup::SummingGroup(Team team, Kernels& kernels, const GroupOptions& opti
       way_(team_.size() > kMostNarrowRanks ? Way::widened
            : options.reduce_in_fp32        ? Way::to_owners
                                            : Way::narrow) {
-  reserve(options.largest_bytes);
+  if (way_ != Way::narrow) team_.together(options.start_up(), [&] { reserve(options.largest_bytes); });
 }
 
 void SummingGroup::reserve(std::int64_t bytes) {

@@ -66,7 +66,7 @@ void wait_for_card(int card);
 /// The host cannot touch a card's memory, so its bytes lie at another address than the one that is handed
 /// out.
 struct Region {
-  enum class Kind : std::uint8_t { allocated, mapped, pinned };
+  enum class Kind : std::uint8_t { allocated, mapped, pinned, registered };
   Kind kind;
   std::size_t bytes;
   std::byte* contents;

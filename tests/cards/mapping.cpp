@@ -61,6 +61,7 @@ void require_aligned(std::size_t number, const char* reason) {
 
 int home_at(const CUmemLocation& location) {
   if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) return card_of(location.id);
+  if (location.type == CU_MEM_LOCATION_TYPE_HOST) return kHost;
   require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && location.id == 0, cudaErrorInvalidValue,
           "no such location");
   require(machine().host_allocations, cudaErrorNotSupported, "the system has no NUMA support");
@@ -115,6 +116,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
     require_aligned(bytes, "the size is no multiple of the granularity");
     const Trailer trailer{home_at(properties->location),
                           (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0};
+    require(!trailer.shareable || properties->location.type != CU_MEM_LOCATION_TYPE_HOST, cudaErrorInvalidValue,
+            "host memory without a NUMA node cannot be shared");
     Descriptor made(::memfd_create("stand-in card", MFD_CLOEXEC));
     const int file = made.get();
     require(::pwrite(file, &trailer, sizeof trailer, static_cast<off_t>(bytes)) > 0,
@@ -209,8 +212,12 @@ CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAcces
                         std::size_t count) {
   return driver(__func__, [&](Mappings&) {
     for (const CUmemAccessDesc& right : std::span(rights, count)) {
-      require(right.location.type == CU_MEM_LOCATION_TYPE_DEVICE, cudaErrorNotSupported,
-              "only cards can be given access");
+      if (right.location.type != CU_MEM_LOCATION_TYPE_DEVICE) {  // allowed, but the host still cannot touch it
+        edit_regions(pointer(address), bytes, [](const Region& region) {
+          return require(region.home == kHost, cudaErrorInvalidValue, "the CPU cannot map a card's memory"), false;
+        });
+        continue;
+      }
       const int card = card_of(right.location.id);
       const auto set = [card](std::uint32_t& cards, bool may) {
         cards = may ? cards | 1U << card : cards & ~(1U << card);

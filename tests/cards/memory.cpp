@@ -96,7 +96,7 @@ void pin(void* address, std::size_t bytes, bool writable, const std::shared_ptr<
   current_card();
   auto* contents = static_cast<std::byte*>(address);
   const auto holding = hold({machine().serial++, kHost, static_cast<std::int64_t>(bytes)});
-  add_region(address, {Region::Kind::pinned,
+  add_region(address, {memory ? Region::Kind::pinned : Region::Kind::registered,
                        bytes,
                        contents,
                        kHost,
@@ -132,7 +132,7 @@ std::byte* reserve_twice(std::size_t bytes) {
 void add_region(const void* address, Region region) {
   const auto* begin = static_cast<const std::byte*>(address);
   const int code =
-      region.kind == Region::Kind::pinned ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue;
+      region.kind == Region::Kind::registered ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue;
   const std::scoped_lock lock(regions().mutex);
   const auto after = regions().all.lower_bound(begin + region.bytes);
   require(after == regions().all.begin() || std::prev(after)->first + std::prev(after)->second.bytes <= begin,
@@ -246,7 +246,7 @@ cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaHostUnregister(void* address) {
-  return runtime(__func__, [&] { remove(address, Region::Kind::pinned, cudaErrorHostMemoryNotRegistered); });
+  return runtime(__func__, [&] { remove(address, Region::Kind::registered, cudaErrorHostMemoryNotRegistered); });
 }
 
 cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {

@@ -37,6 +37,7 @@ class Mesh {
   /// until abort() is called, and so does a launch that does not match the peer's.
   void launch(Exchange exchange, Pending after, std::promise<void> done);
   void abort() { aborted_ = true; }
+  [[nodiscard]] bool aborted() const { return aborted_; }
 
   [[nodiscard]] const std::shared_future<void>& joined() const { return joined_; }
   /// Null unless the ranks have made a mistake.

@@ -18,6 +18,8 @@ struct ncclComm {
   std::vector<std::pair<ncclDataType_t, double>> factors{};  ///< Of the operators that the user has made.
   cards::Pending launched{};
   int splits = 0;
+  bool connecting = false;  ///< The next launch uses a new connection.
+  std::atomic<bool> entered = false;
 };
 
 namespace cards {
@@ -150,6 +152,7 @@ class Call {
     if (size() == 1 || comm_->connections.contains(what)) return;
     comm_->connections[what] = hold({machine().serial++, mesh_->card, kConnectionBytes});
     ++machine().counts.connections;
+    comm_->connecting = true;
   }
 
   void set_root(int root) {
@@ -225,12 +228,18 @@ void launch(ncclComm_t comm, Launch& launch) {
   const std::shared_future<void> ended = done.get_future();
   const std::shared_ptr<Mesh> mesh = mesh_of(comm);
   mesh->launch(std::move(launch.exchange), defer(launch.stream, ended), std::move(done));
-  const std::scoped_lock lock(comm->mutex);
   comm->launched = {ended};
+  if (!std::exchange(comm->connecting, false) || !comm->blocking) return;
+  // Connecting holds up the host until the peers have made the same call.
+  comm->entered = true;
+  while (ended.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready && !mesh->mistake()) continue;
+  comm->entered = false;
+  require(!mesh->aborted(), ncclInvalidUsage, "the communicator was stopped while it connected");
 }
 
 ncclResult_t join(const char* call, ncclComm_t* comm, const std::string& name, int rank, int size, int card,
                   bool blocking) {
+  if (const auto forced = shardline::process_variable("NCCL_COMM_BLOCKING")) blocking = forced == "1";
   const ncclResult_t result = nccl(call, [&] {
     require(rank >= 0 && rank < size, ncclInvalidArgument, "no such rank");
     const auto mesh = std::make_shared<Mesh>(name, rank, size, card >= 0 ? card : current_card());
@@ -246,6 +255,7 @@ ncclResult_t join(const char* call, ncclComm_t* comm, const std::string& name, i
 void end(ncclComm_t comm, bool aborts) {
   if (comm == nullptr) return;
   const std::shared_ptr<Mesh> mesh = mesh_of(comm);
+  machine().counts.unsafe_aborts += comm->entered ? 1 : 0;
   if (aborts) mesh->abort();
   const std::scoped_lock lock(comm->mutex);
   comm->mesh = nullptr;
@@ -334,6 +344,9 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     mesh_of(comm);
     for (const auto& done : comm->blocking ? comm->launched : Pending()) done.wait();
   });
+}
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*flags*/) {
+  return nccl(__func__, [&] { mesh_of(comm)->abort(); });
 }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   return nccl(__func__, [&] { end(comm, false); });

@@ -83,6 +83,7 @@ def test_configure_model_builds_a_large_model_on_the_host():
             assert torch.get_default_device().type == device
 
 
+@pytest.mark.cpu
 def test_a_fit_in_forked_ranks_is_not_undone_by_a_later_test(tmp_path):
     def quiet():
         strategy = ShardlineStrategy(weights=tmp_path / "base.safetensors", start_method="fork")

@@ -11,7 +11,9 @@ import test_accelerate
 import test_lightning
 import test_trainer
 from shardline.lightning import ShardlineStrategy
-from support import ON_GPU, assert_same_weights, mlp, on_ranks, squared, train, wrap
+from support import assert_same_weights, mlp, on_ranks, squared, train, wrap
+
+pytestmark = pytest.mark.cards
 
 
 class Normalised(torch.optim.Optimizer):
@@ -94,7 +96,6 @@ def test_they_start_from_meta_and_may_be_clipped_written_and_added(tmp_path):
         wrap(mlp(), rank_local=[model])
 
 
-@pytest.mark.skipif(ON_GPU, reason="The frameworks want a GPU for each rank")
 @on_ranks(2)
 def test_each_framework_resumes_with_each_ranks_own(tmp_path):
     def accelerated(**given):
