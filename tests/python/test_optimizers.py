@@ -629,7 +629,10 @@ def test_all_that_a_class_keeps_is_saved(tmp_path):
 def test_what_would_fail_later_is_refused_at_wrapping_with_the_true_reason():
     def adapts(optimizer, group, index, p):
         group["d"] = group.get("d", 0) + 1e-9 * p.grad.norm().item()
-        return p.grad
+        return p.grad * 1e-9  # its first steps are too small to see
+
+    def decays(optimizer, group, index, p):
+        return p.grad + p * group["weight_decay"] / sum(each.grad is not None for each in group["params"])
 
     def keeps(optimizer, group, index, p):
         optimizer.state[p]["share"] = Fraction(1, 3)
@@ -654,6 +657,7 @@ def test_what_would_fail_later_is_refused_at_wrapping_with_the_true_reason():
     average = copy.deepcopy(model[0].weight)
     for optimizer, reason in (
         (Custom(model.parameters(), adapts), r"computes param_groups\[0\]\['d'\] from its tensors"),
+        (Custom([{"params": model.parameters(), "weight_decay": 1e-6}], decays), "depends on other tensors"),
         (Custom(model.parameters(), keeps), "holds a Fraction, which cannot be saved"),
         (Custom(model.parameters(), averages), "depends on other tensors"),
         (Custom(model.parameters(), lambda *_: torch.distributed.all_reduce(torch.ones(1))), "communicates"),

@@ -28,7 +28,7 @@ class OptimizerAdapter:
         self._shown: ShownState = FusedState(optimizer) if self._fused else self._codec
         self._local = LocalOptimizer(optimizer, self._codec, shortens_groups=False)
         self._accepted = self._takes_closures = self._warned_of_gaps = False
-        self._trial: Trial | None = None
+        self._tiny_state: dict[Tensor, StateRow] = {}
         self._tried: set[object] = set()
         self._steps_since_trial = 0
         #: Of the `step()` that is in progress.
@@ -84,13 +84,12 @@ class OptimizerAdapter:
 
     def _object(self, reason: str, refuses: bool) -> None:
         if refuses and self._asked is None:
-            raise self._refusal(
-                reason, f"Use another class, or overrule this with rule={BY_TENSOR!r}."
-            ) from None
+            fix = f"Use another class, or overrule this with rule={BY_TENSOR!r}."
+            raise self._refusal(reason, fix) from None
         warnings.warn(f"{self.name()} runs {self._rule}, though {reason}.", stacklevel=2)
 
     def _try(self) -> None:
-        trial = self._trial = Trial(self._optimizer, self._device, self._rule == BY_SLICE, self._trial)
+        trial = Trial(self._optimizer, self._device, self._rule == BY_SLICE, self._tiny_state)
         try:
             trial.judge()
         except Communicates:
@@ -115,7 +114,8 @@ class OptimizerAdapter:
                 "so the weights follow one process's in distribution only.",
                 stacklevel=2,
             )
-        self._codec.slots |= trial.slots() if self._rule == BY_SLICE else set()
+        if self._rule == BY_SLICE:
+            self._codec.slots |= {name for row in self._tiny_state.values() for name in row[3]}
         self._local.shortens_groups, self._takes_closures = trial.shortens_groups, False
         self._tried.add(self._conditions())
         self._steps_since_trial = 0
@@ -124,10 +124,8 @@ class OptimizerAdapter:
         if not self._known and self._conditions() not in self._tried:
             self._try()
         if self._local.shortens_groups and not self._warned_of_gaps:
-            has_gradient = {
-                p.grad is not None for p in settings.parameters_of(self._optimizer) if p.requires_grad
-            }
-            self._warned_of_gaps = len(has_gradient) > 1
+            trained = (p for p in settings.parameters_of(self._optimizer) if p.requires_grad)
+            self._warned_of_gaps = len({p.grad is None for p in trained}) > 1
             if self._warned_of_gaps:
                 warnings.warn(
                     f"{self.name()} expects a gradient for every parameter, and some have none. The step "
@@ -141,7 +139,7 @@ class OptimizerAdapter:
             return
         if self._conditions() not in self._tried:
             self._try()
-        trial = Trial(self._optimizer, self._device, False, self._trial)
+        trial = Trial(self._optimizer, self._device, False, self._tiny_state)
         trial.shortens_groups = self._local.shortens_groups
         self._takes_closures = trial.only_calls_its_closure()
         if not self._takes_closures:

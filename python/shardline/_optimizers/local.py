@@ -77,9 +77,7 @@ class LocalOptimizer:
             for place, theirs in note.items():
                 first = heard.setdefault(place, theirs)
                 if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
-                    name = (
-                        f"param_groups[{place}][{keys[0]!r}]" if place.isdigit() else "an entry of its state"
-                    )
+                    name = f"param_groups[{place}][{keys[0]!r}]" if place.isdigit() else "its shared state"
                     raise _core.Error(
                         f"{type(optimizer).__name__} computes {name} from its tensors, "
                         "and each rank has only some of them. Use a class that updates each tensor by itself."

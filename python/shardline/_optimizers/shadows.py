@@ -59,14 +59,18 @@ class Shadows(TorchFunctionMode):
             self.seen[id(tensor)] = (tensor, self._adopt(self._copy(tensor)))
         return self.seen[id(tensor)][1]
 
-    def _copy(self, tensor: Tensor) -> Tensor:
+    def _copy(self, tensor: Any) -> Tensor:
         """One that has a parameter's shape, such as a mask, is cut down like the parameter."""
+        if hasattr(tensor, "__tensor_flatten__"):
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: self._shadow(getattr(tensor, name)) for name in names}
+            return tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
         like_parameter = tensor.dim() > 0 and tensor.shape in self._dtypes
         shape = small_shape(tensor) if like_parameter or tensor.numel() > _LARGEST_COPY else tensor.shape
         dtype = torch.float32 if self._dtypes.get(tensor.shape) == tensor.dtype else tensor.dtype
         if tensor.is_meta or isinstance(tensor, StandIn):  # reading a stand-in takes all ranks
             return torch.full(shape, 0.1, device=self._device).to(dtype)
-        part = tensor.detach()[tuple(map(slice, shape))]
+        part: Tensor = tensor.detach()[tuple(map(slice, shape))]
         return part.to(self._device if like_parameter else tensor.device, dtype, copy=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -48,8 +48,9 @@ class Trial:
     """A few parameters of each kind get gradients: on one rank, and then divided among several."""
 
     def __init__(
-        self, optimizer: Optimizer, device: torch.device, by_slice: bool, earlier: "Trial | None"
+        self, optimizer: Optimizer, device: torch.device, by_slice: bool, ended: dict[Tensor, StateRow]
     ) -> None:
+        """`ended` has the tiny state with which earlier trials ended, and gets this one's."""
         self._optimizer, self._device, self._by_slice = optimizer, device, by_slice
         self._shapes = {p: small_shape(p) for p in settings.parameters_of(optimizer)}
         kinds = defaultdict(list)
@@ -63,18 +64,13 @@ class Trial:
             self._owners |= {p: at % 2 for at, p in enumerate(dict.fromkeys(alike[:2] + alike[-1:]))}
         self._owners |= dict.fromkeys(list(self._owners)[-1:], _RANKS - 1)
         # State of other shapes cannot be cut down. A copy goes on from an earlier trial's, or makes its own.
-        self._rows = {}
-        self._last_rows: dict[Tensor, StateRow] = dict(earlier._last_rows) if earlier else {}
+        self._rows, self._ended = {}, ended
         for row in UserState(optimizer, device).read():
             fits = all(slot.shape == row[0].shape for slot in row[3].values())
-            if fits or row[0] in self._last_rows:
-                self._rows[row[0]] = row if fits else self._last_rows[row[0]]
+            if fits or row[0] in self._ended:
+                self._rows[row[0]] = row if fits else self._ended[row[0]]
         self.shortens_groups = self.draws = False
         self.unsaved = ""  #: Why a save would fail, or would be wrong.
-
-    def slots(self) -> set[str]:
-        """The names of the state's tensors that are no single numbers."""
-        return {name for row in self._last_rows.values() for name in row[3]}
 
     def judge(self) -> None:
         """Raises Finding, Untried or Communicates. Otherwise the attributes say how to run the class."""
@@ -86,7 +82,8 @@ class Trial:
                 self._compare()
             except (Finding, Untried) as second:
                 self.shortens_groups = isinstance(first, Untried) and isinstance(second, Finding)
-                raise (second if self.shortens_groups else first) from None
+                both = Finding(f"{second}, and it fails where a gradient is None ({first})")
+                raise (both if self.shortens_groups else first) from None
 
     def only_calls_its_closure(self) -> bool:
         """Whether step(closure) is the same as closure() and then step()."""
@@ -101,8 +98,6 @@ class Trial:
             whole = self._run(1)
         except Exception as error:
             raise Untried(f"{type(error).__name__}: {error}") from None
-        if self._agree(whole, self._drawn(0)) or not all(w.isfinite().all() for w in whole.values()):
-            raise Untried("its weights did not move, or did not stay finite")
         others = "elements" if self._by_slice else "tensors"
         try:
             divided = self._run(_RANKS)
@@ -110,6 +105,8 @@ class Trial:
             raise Finding(str(error).partition(". Use")[0]) from None
         except Exception as error:
             raise Finding(f"its step fails without the {others} of other ranks ({error})") from None
+        if self._agree(whole, self._drawn(0)) or not all(w.isfinite().all() for w in whole.values()):
+            raise Untried("its weights did not move, or did not stay finite")
         if self.draws:  # the ranks drew in another order
             divided = {p: w for p, w in self._run(1, disturbance=7).items() if self._owners.get(p) == 0}
         if self._agree(whole, divided):
@@ -135,8 +132,11 @@ class Trial:
 
     def _twin(self, rank: int, ranks: int) -> LocalOptimizer:
         twin = twin_of(self._optimizer)
-        slow = [at for at, group in enumerate(twin.param_groups) if (group.get("lr") or 0) < 1e-2]
-        settings.write(twin, {at: {"lr": 1e-2} for at in slow if twin.param_groups[at].get("lr") is not None})
+        for at, group in enumerate(twin.param_groups):  # a warm-up or a slight decay would hide a coupling
+            if group.get("lr") is not None and group["lr"] < 1e-2:
+                settings.write(twin, {at: {"lr": 1e-2}})
+            if isinstance(decay := group.get("weight_decay"), float) and decay > 0:
+                group["weight_decay"] = max(decay, 0.1)
         if callable(train := getattr(twin, "train", None)):  # schedule-free classes refuse to step before it
             train()
         local = LocalOptimizer(twin, codec := UserState(twin, self._device), self.shortens_groups)
@@ -179,7 +179,7 @@ class Trial:
                         p.grad, p.data = None, self._part(before[p], rank, ranks).clone()
                     p.grad = None if p in others else self._part(gradients[p], rank, ranks)
                 own, foreign = [p for p in self._shapes if p not in others], others & shown.keys()
-                with _NoCollectives() if step == 0 else contextlib.nullcontext():
+                with _NoCollectives() if step == 0 else contextlib.nullcontext():  # type: ignore[no-untyped-call, unused-ignore]
                     notes.append(mode.run(twin.step, own, [shown[p] for p in foreign], ((), arguments)))
                 bare = others | (self._shapes.keys() - self._owners.keys())
                 if not self.shortens_groups and any(p.grad is not None for p in bare):
@@ -189,7 +189,7 @@ class Trial:
                     self._part(weights[p], rank, ranks).copy_(p.detach())
             for mode, twin in zip(modes, twins, strict=True):
                 mode.run(twin.follow, notes)
-        self._last_rows |= rows if ranks == 1 else {}
+        self._ended |= rows if ranks == 1 else {}
         if kinds := unavailable_in(rows.values()):
             self.unsaved = f"its state holds a {kinds[0]}, which cannot be saved"
         saved = set()
