@@ -68,8 +68,9 @@ TEST_F(Cuda, AStepConnectsNothingStartsNoThreadAndCopiesFromOneOwnerAtATime) {
     EXPECT_EQ(growth(world, unwanted, [&] { train(engine, world.rank(), 0, 3); }), 0);
 
     const auto step = [&] { train(engine, world.rank(), 3, 4); };
-    // Beyond each rank's own, of growth().
-    EXPECT_EQ(growth(world, [&] { return counts.host_waits.load(); }, step), world.size());
+    const auto host_waits = [&] { return counts.host_waits.load(); };
+    const std::int64_t of_measuring = growth(world, host_waits, [] {});
+    EXPECT_EQ(growth(world, host_waits, step), of_measuring);
     // Half of the gradients, and its half of the weights once or twice.
     const double sent = static_cast<double>(growth(world, [&] { return counts.moved[0][1].load(); }, step));
     EXPECT_NEAR(sent / (4 * kLayer), 1.25, 0.26);
@@ -166,7 +167,7 @@ TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
         engine.backward(engine.forward(batch({}, world.rank() == 1 ? 4000 : 4)));
         engine.step();
       };
-      const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1", "stage=3 (",
+      const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1", "To need less",
                                              "offload=\"all\" ("};
       if (world.rank() == 1) return expect_error<c10::OutOfMemoryError>(run, phrases);
       auto naming = phrases;

@@ -18,7 +18,7 @@ std::vector<std::string> way_out(const std::string& device, const Memory& held, 
       next.offload = next.offload == Offload::none ? Offload::optimizer : Offload::all;
     }
     const std::int64_t bytes = estimate(plan, frozen, 0, next).total;
-    if (bytes >= least) continue;
+    if (20 * bytes > 19 * least) continue;  // Under 5% is not worth a restart.
     least = bytes;
     std::vector<std::string> changes;
     if (next.stage != present.stage) changes.push_back(text("stage={}", next.stage));
@@ -26,8 +26,7 @@ std::vector<std::string> way_out(const std::string& device, const Memory& held, 
     settings.push_back(text("{} ({})", joined(changes, " with "), size(bytes)));
   }
   return {text("shardline holds {} on {}: {} of weights, {} of gradients, {} of optimizer state and {} of "
-               "buffers. "
-               "Under Adam, these settings need about {}.",
+               "buffers. Under Adam, these settings need about {}.",
                size(held.total), device, size(held.parameters), size(held.gradients), size(held.optimizer),
                size(held.scratch), size(needed)),
           settings.empty()
