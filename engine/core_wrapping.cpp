@@ -129,6 +129,7 @@ InitialValues Core::check_before_wrapping() {
   });
   options_.init = nullptr;
   options_.weights.clear();
+  options_.more_weights.clear();
   return initial;
 }
 

@@ -52,6 +52,7 @@ void bind_options(py::module_& m) {
           [](Options& o, std::string_view name) { o.offload = parse_offload(name); })
       .def_readwrite("cache_bytes", &Options::cache_bytes)
       .def_readwrite("weights", &Options::weights)
+      .def_readwrite("more_weights", &Options::more_weights)
       .def_readwrite("init", &Options::init)
       .def_property_readonly("shards_weights",
                              [](const Options& o) { return sharding_of(o.stage).parameters; });
@@ -103,6 +104,12 @@ Core* make_core(const py::object& model, const std::vector<py::object>& optimize
 
 void bind_engine(py::module_& m) {
   m.attr("SEES_POINTERS") = internals::sees_pointers();
+  m.def(
+      "before_reading",
+      [](const at::Tensor& tensor) {
+        if (Watcher* watcher = watcher_of(tensor)) watcher->before_pointer();
+      },
+      WithoutGil());
   bind_options(m);
   bind_optimizer_types(m);
   py::class_<ForwardScope>(m, "ForwardScope").def("close", [](ForwardScope& forward) {

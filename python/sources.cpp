@@ -1,6 +1,9 @@
 #include "python/sources.h"
 
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "engine/checkpoint/state_dict.h"
 
 namespace shardline::python {
 namespace {
@@ -75,8 +78,14 @@ class PythonModel final : public ModelSource {
       adapter_.call<void>("initialize", name, tensor);
     };
   }
-  std::optional<std::string> name_for(const std::string& stored) override {
-    return adapter_.call<std::optional<std::string>>("name_for", stored);
+  std::shared_ptr<StateDict> weights_in(const std::filesystem::path& source) override {
+    // A refusal comes as text, since an exception would bring its traceback into the message.
+    auto opened = adapter_.call<std::variant<std::string, StateDict>>("weights_in", source);
+    if (const auto* refusal = std::get_if<std::string>(&opened)) throw Error(*refusal);
+    return std::make_shared<StateDict>(std::get<StateDict>(std::move(opened)));
+  }
+  std::vector<std::string> never_cast(Precision precision) override {
+    return adapter_.call<std::vector<std::string>>("never_cast", name_of(precision));
   }
   std::string original_of(const std::string& name) override {
     return adapter_.call<std::string>("original_of", name);

@@ -81,6 +81,12 @@ void bind_world(py::module_& m) {
       .def("barrier", &World::barrier, WithoutGil())
       .def("any", &World::any, WithoutGil())
       .def(
+          "broadcast",
+          [](const World& world, const std::string& call, double timeout, const std::string& value) {
+            return world.job()->team.broadcast({call, timeout}, value);
+          },
+          WithoutGil())
+      .def(
           "run_once",
           [](const World& world, const std::function<void()>& work, bool per_node, double timeout) {
             world.run_once(work, {per_node, timeout});

@@ -320,6 +320,36 @@ TEST(Checkpoint, AnotherModelOptimizerOrFolderIsRefused) {
   });
 }
 
+TEST(Checkpoint, OtherTiesAreRefusedByName) {
+  const Scratch scratch;
+  on_ranks(2, On::native, [&](const World& world) {
+    const auto tied_to = [&](const std::string& name) {
+      const auto net = std::make_shared<Net>();
+      const std::vector<Tensor> once = net->parameters();
+      net->register_parameter("head", (*net)[name]);
+      return NetEngine(net, adamw(once), world);
+    };
+    tied_to("w0").save(scratch / "saved");
+    tied_to("w0").load(scratch / "saved");
+    expect_error<CheckpointError>([&] { tied_to("w1").load(scratch / "saved"); },
+                                  {"has head tied to w0", "ties it to w1"});
+  });
+}
+
+TEST(Checkpoint, AnEmptiedManifestDoesNotBlockTheNextSave) {
+  const Scratch scratch;
+  on_ranks(1, On::native, [&](const World& world) {
+    NetEngine engine = wrap(std::make_shared<Net>(), world);
+    engine.save(scratch / "saved");
+    for (const std::string& blank : {std::string(), std::string(4096, '\0')}) {
+      write_file(scratch / "saved" / "manifest.json", blank);
+      expect_error<CheckpointError>([&] { engine.load(scratch / "saved"); }, {"manifest.json"});
+      engine.save(scratch / "saved", "7");
+      EXPECT_EQ(engine.load(scratch / "saved"), "7");
+    }
+  });
+}
+
 TEST(Checkpoint, SavesNeverTouchFilesThatAreNotOurs) {
   const Scratch scratch;
   on_ranks(1, On::native, [&](const World& world) {

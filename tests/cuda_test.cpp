@@ -70,7 +70,8 @@ TEST_F(Cuda, AStepConnectsNothingStartsNoThreadAndCopiesFromOneOwnerAtATime) {
     const auto step = [&] { train(engine, world.rank(), 3, 4); };
     const auto host_waits = [&] { return counts.host_waits.load(); };
     const std::int64_t of_measuring = growth(world, host_waits, [] {});
-    EXPECT_EQ(growth(world, host_waits, step), of_measuring);
+    // Each rank reads the decision of the step before, which the device made long ago.
+    EXPECT_EQ(growth(world, host_waits, step), of_measuring + world.size());
     // Half of the gradients, and its half of the weights once or twice.
     const double sent = static_cast<double>(growth(world, [&] { return counts.moved[0][1].load(); }, step));
     EXPECT_NEAR(sent / (4 * kLayer), 1.25, 0.26);
@@ -159,8 +160,7 @@ TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
       // Only rank 1 is short of memory.
       Tensor other;
       if (world.rank() == 1)
-        other =
-            torch::empty({taken * kLayer}, at::TensorOptions(world.device()).dtype(c10::kByte));
+        other = torch::empty({taken * kLayer}, at::TensorOptions(world.device()).dtype(c10::kByte));
       const auto run = [&] {
         NetEngine engine = wrap(wide_net(4), world, {.stage = 2, .bucket_bytes = kLayer});
         EXPECT_FALSE(wrapping);

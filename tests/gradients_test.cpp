@@ -39,6 +39,17 @@ TEST_P(UserGradients, OneRankAloneMayTakeNorms) {
   expect_match();
 }
 
+TEST_P(UserGradients, EditedOneByOneHaveTheirNewNormsOnAnyRankAlone) {
+  loop.before_step = [](Net& net, int) {
+    for (const Tensor& parameter : net.parameters()) parameter.grad().clamp_(-0.01, 0.005);
+    if (World::from_environment().rank() == 0) return;
+    for (const Tensor& parameter : net.parameters()) {
+      for (const double order : {1.0, 2.0, HUGE_VAL}) net.seen.push_back(parameter.grad().norm(order));
+    }
+  };
+  expect_match();
+}
+
 TEST_P(UserGradients, AnyOtherReadOnOneRankIsNamed) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>();

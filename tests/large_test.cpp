@@ -166,6 +166,27 @@ TEST_P(Partitioned, AFrozenWeightWithNewMemoryIsPartitionedAgainUnlessAnyRankHol
   });
 }
 
+TEST_P(Partitioned, WeightsThatJoinTheOptimizerAreNotHeldTwice) {
+  run(2, [&](const World& world) {
+    const auto net = tower(3);
+    std::vector<Tensor> thawed = net->parameters();
+    const std::vector<Tensor> first{thawed.back()};
+    thawed.pop_back();
+    for (Tensor& weight : thawed) weight.requires_grad_(false);
+    NetEngine engine(net, adamw(first), world, loop.options);
+    train(engine, world.rank(), 0, 1);
+    const auto held = [&] { return loop.options.offload == Offload::all ? 0 : engine.memory().parameters; };
+    const std::int64_t before = held();
+    const Tensor kept = thawed.front().detach();
+    const Tensor values = kept.cpu().clone();
+    for (Tensor& weight : thawed) weight.requires_grad_(true);
+    engine.optimizer().add_param_group(torch::optim::OptimizerParamGroup(thawed));
+    train(engine, world.rank(), 1, 3);
+    EXPECT_LE(held(), 1.6 * static_cast<double>(before));
+    EXPECT_TRUE(kept.add(0).cpu().equal(values));
+  });
+}
+
 TEST_P(Partitioned, OneRankAloneMayOverwriteAllWeightsAndRestoreThem) {
   loop.model = [] { return tower(); };
   loop.after_step = [](Net& net, Optimizer&, int) {

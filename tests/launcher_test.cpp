@@ -47,6 +47,25 @@ TEST(Launcher, SlurmUsesTheStepAndAPortOfItsOwn) {
   EXPECT_EQ(first_host("alpha,beta"), "alpha");
 }
 
+TEST(Launcher, MvapichFluxAndLsfMakeOneJobOrAreRefused) {
+  EXPECT_EQ(place(read({{"MV2_COMM_WORLD_RANK", "1"},
+                        {"MV2_COMM_WORLD_SIZE", "2"},
+                        {"MV2_COMM_WORLD_LOCAL_RANK", "1"},
+                        {"MV2_COMM_WORLD_LOCAL_SIZE", "2"}})),
+            place("MVAPICH", 1, 2, 1, "127.0.0.1"));
+  const Variables flux{{"FLUX_TASK_RANK", "3"}, {"FLUX_JOB_SIZE", "4"}, {"FLUX_TASK_LOCAL_ID", "3"}};
+  EXPECT_EQ(place(read(flux, {{"FLUX_JOB_NNODES", "1"}})), place("Flux", 3, 4, 3, "127.0.0.1"));
+  EXPECT_EQ(place(read(srun(), flux)), place("Flux", 3, 4, 3, "n01"));
+  expect_error<std::invalid_argument>([&] { read(flux); }, {"Flux started 4 ranks", "MASTER_ADDR"});
+  EXPECT_EQ(place(read({{"JSM_NAMESPACE_RANK", "7"}, {"JSM_NAMESPACE_SIZE", "12"}, {"MASTER_ADDR", "a"}})),
+            place("jsrun", 7, 12, -1, "a"));
+  for (const char* task : {"LSF_PM_TASKID", "PMIX_RANK"}) {
+    expect_error<std::invalid_argument>([&] { read({{task, "2"}}); }, {task, "would train alone"});
+    EXPECT_EQ(read({{task, "2"}, {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}}).size, 2);
+  }
+  EXPECT_EQ(read({{"LSF_PM_TASKID", "1"}}).size, 1);
+}
+
 TEST(Launcher, ALoneProcessInASlurmAllocationRunsAlone) {
   const Variables batch{
       {"SLURM_JOB_ID", "77"}, {"SLURM_PROCID", "0"}, {"SLURM_LOCALID", "0"}, {"SLURM_NTASKS", "8"}};

@@ -8,6 +8,7 @@
 #include "tests/sim/accelerator.h"
 #include "tests/support/file_faults.h"
 #include "tests/support/loop.h"
+#include "tests/support/warnings.h"
 
 namespace {
 
@@ -95,6 +96,11 @@ TEST(ModelFiles, WhatCannotBeReadIsRefusedWithItsCause) {
       {{{"model.safetensors", one("w", "F5_E9")}}, {"w in the dtype F5_E9"}},
       {{{"model.safetensors", "version https://git-lfs.github.com/spec/v1\n"}}, {"git lfs pull"}},
       {{{"model.safetensors", "PK\3\4 an archive"}}, {"torch.save"}},
+      {{{"model.safetensors",
+         safetensors_bytes(R"({"a.weight":{"dtype":"F8_E4M3","shape":[2,2],"data_offsets":[0,4]},
+                               "a.weight_scale_inv":{"dtype":"F32","shape":[1],"data_offsets":[4,8]}})",
+                           8)}},
+       {"is quantised", "a.weight_scale_inv"}},
       {{{"pytorch_model.bin", ""}}, {"pickles"}},
       {{{"a.safetensors", ""}, {"b.safetensors", ""}}, {"both a.safetensors and b.safetensors"}},
       {{{"m-00001-of-00002.safetensors", one("w", "U8")}}, {"m-00002-of-00002.safetensors is missing"}},
@@ -111,6 +117,63 @@ TEST(ModelFiles, WhatCannotBeReadIsRefusedWithItsCause) {
       const Scratch scratch;
       for (const auto& [name, content] : files) write_file(scratch / name, content);
       expect_error<CheckpointError>([&] { load_weights(net, scratch / ""); }, phrases);
+    }
+  });
+}
+
+TEST(ModelFiles, TwoValuesForATiedWeightAreRefusedByName) {
+  const Scratch scratch;
+  alone([&](const World& world) {
+    const auto with_head = [](const std::function<Tensor(Net&)>& head) {
+      auto net = std::make_shared<Net>();
+      net->register_parameter("head", head(*net));
+      return net;
+    };
+    const auto tied = with_head([](Net& net) { return net["w0"]; });
+    wrap(with_head([](Net& net) { return net["w0"].detach().clone(); }), world)
+        .export_weights(scratch / "same");
+    wrap(with_head([](Net& net) { return net["w0"].detach() + 1; }), world).export_weights(scratch / "other");
+    load_weights(*tied, scratch / "same");
+    expect_error<CheckpointError>([&] { load_weights(*tied, scratch / "other"); },
+                                  {"different values for w0 and head"});
+  });
+}
+
+TEST(ModelFiles, OfSeveralSourcesTheLastWinsAndAnAdaptersBaseIsChecked) {
+  const Scratch scratch;
+  on_ranks(2, On::native, [&](const World& world) {
+    const auto tuned = std::make_shared<Net>(4, 1);
+    wrap(tuned, world).export_weights(scratch / "base");
+    wrap(std::make_shared<Net>(4, 2), world).export_weights(scratch / "other");
+    (*tuned)["w0"].requires_grad_(false);
+    NetEngine engine = wrap(tuned, world);
+    train(engine, world.rank(), 0, 2);
+    engine.save(scratch / "tuned", "null", {.frozen = false});
+
+    const auto net = std::make_shared<Net>(4, 3);
+    const Warnings warnings;
+    wrap(net, world, {.weights = scratch / "other", .more_weights = {scratch / "base", scratch / "tuned"}});
+    expect_close(weights_of(*net), weights_of(*tuned), 0);
+    EXPECT_EQ(warnings.count("lacks"), 0);
+    expect_error<shardline::Error>(
+        [&] { wrap(net, world, {.weights = scratch / "other", .more_weights = {scratch / "tuned"}}); },
+        {"w0 is not the one that was trained on"});
+  });
+}
+
+TEST(ModelFiles, AnExportKeepsThePermissionsOfTheOneThatItReplaces) {
+  const Scratch scratch;
+  alone([&](const World& world) {
+    constexpr fs::perms kPrivate = fs::perms::owner_read | fs::perms::owner_write;
+    NetEngine engine = wrap(std::make_shared<Net>(), world);
+    engine.export_weights(scratch / "");
+    fs::permissions(scratch / "model.safetensors", kPrivate);
+    for (const shardline::ExportOptions& form : {shardline::ExportOptions(), kSplit, kSplit, {}}) {
+      engine.export_weights(scratch / "", form);
+      for (const fs::path& file : fs::directory_iterator(scratch / "")) {
+        if (file.extension() != ".safetensors") continue;
+        EXPECT_EQ(fs::status(file).permissions(), kPrivate) << file;
+      }
     }
   });
 }

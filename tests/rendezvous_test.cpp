@@ -64,6 +64,25 @@ TEST(Rendezvous, TheNextProgramOfAScriptWaitsForTheLastOnesRankZero) {
   });
 }
 
+TEST(Rendezvous, TheHubTakesThePortThatIsSetOrNamesTheSetting) {
+  const Scratch scratch;
+  const auto with_port = [&](const std::string& port, const std::function<void(int)>& body) {
+    in_processes(2, [&](int rank) { ::setenv("SHARDLINE_HUB_PORT", port.c_str(), 1), body(rank); });
+  };
+  with_port("http", [&](int rank) {
+    expect_error<std::invalid_argument>([&] { join_in_file(scratch / "store", rank, 2); },
+                                        {"SHARDLINE_HUB_PORT=http is not a port"});
+  });
+  Descriptor taken = listen_on(0, true);
+  const std::string port = std::to_string(port_of(taken));
+  with_port(port, [&](int rank) {
+    expect_error<RankError>([&] { join_in_file(scratch / "store", rank, 2, 2); },
+                            {rank == 0 ? "cannot listen on port " + port : "rank 0"});
+  });
+  taken = Descriptor();
+  with_port(port, [&](int rank) { EXPECT_TRUE(join_in_file(scratch / "store", rank, 2).any(rank == 1)); });
+}
+
 TEST(Rendezvous, ALowLimitOnOpenFilesIsRaisedOrNamed) {
   const auto limit_to = [](int spare, bool hard) {
     rlimit limit{};

@@ -149,6 +149,7 @@ TEST_F(StandInCards, AnUnknownCallOrKernelFailsByNameAndAForkedChildHasNoCuda) {
   const std::string printed = in_processes(1, [](int) {
     cudaGraph_t graph = nullptr;
     EXPECT_EQ(cudaGraphCreate(&graph, 0), cudaErrorNotSupported);
+    EXPECT_EQ(cudaGetLastError(), cudaErrorNotSupported);
     const Tensor ones = torch::ones({2, 2}, torch::kCUDA);
     expect_error<c10::Error>([&] { at::batch_norm_stats(ones, 1e-5); }, {"aten::batch_norm_stats"});
     if (::fork() == 0) ::_exit(cudaSetDevice(0));

@@ -15,7 +15,9 @@ class Ring final : public SummingGroup {
   Ring(const at::Tensor& terms, Kernels& kernels, bool reduce_in_fp32)
       : SummingGroup(Team(std::make_shared<Watchdog>(), 0, static_cast<int>(terms.size(0))), kernels,
                      {{}, static_cast<std::int64_t>(terms.nbytes()), 1, reduce_in_fp32}),
-        terms_(terms) {}
+        terms_(terms) {
+    reserve(static_cast<std::int64_t>(terms.nbytes()));
+  }
 
   void all_to_all(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override {
     messages += std::ssize(sends);

@@ -159,13 +159,26 @@ TEST(Team, RankZeroIsNamedIfItLeavesFromInsideACall) {
   }
 }
 
-TEST(Team, ASecondThreadAndASignalHandlerAreRefused) {
+TEST(Team, ASecondThreadEndsTheCallsOfAllThreadsAndRanks) {
+  on_threads(2, [](const Team& team) {
+    const auto wait = [&] {
+      expect_error<RankError>([&] { team.barrier(kCall); }, {"rank 0", "another thread"});
+    };
+    if (team.rank() == 1) {
+      while (!team.watchdog().failed()) std::this_thread::sleep_for(10ms);
+      return wait();
+    }
+    const std::jthread other(wait);
+    wait();
+  });
+}
+
+TEST(Team, ASignalHandlerIsRefused) {
   on_threads(2, [](const Team& team) {
     if (team.rank() == 1) std::this_thread::sleep_for(500ms);
     int refusals = 0;
     team.watchdog().interrupt = [&] {
       expect_error<Error>([&] { team.barrier(kCall); }, {"signal handler", "save_if_preempted"});
-      std::jthread([&] { expect_error<Error>([&] { team.barrier(kCall); }, {"another thread"}); }).join();
       ++refusals;
     };
     EXPECT_EQ(team.broadcast(kCall, team.rank(), 1), 1);

@@ -416,4 +416,28 @@ TEST(Refusals, NameWhatIsNotSupportedAndLoseNothing) {
   });
 }
 
+TEST(Frozen, AfterItsGradientWasZeroedInPlaceAWeightGoesOnAsInOneProcess) {
+  on_ranks(3, On::native, [](const World& world) {
+    for (const int stage : {1, 2, 3}) {
+      const auto net = std::make_shared<Net>();
+      Net plain;
+      NetEngine engine = wrap(net, world, {.stage = stage});
+      torch::optim::AdamW optimizer = adamw(plain.parameters());
+      for (int step = 0; step < 5; ++step) {
+        engine.forward(batch({world.rank(), step})).backward();
+        for (int rank = 0; rank < 3; ++rank) (plain.forward(batch({rank, step})) / 3).backward();
+        for (Optimizer* each : {&engine.optimizer(), static_cast<Optimizer*>(&optimizer)}) {
+          each->step();
+          each->zero_grad(false);
+        }
+        // Its zero gradient stays, so momentum and weight decay go on moving it.
+        for (Net* each : {net.get(), &plain}) {
+          for (const char* name : {"w1", "b3"}) (*each)[name].requires_grad_(step == 0 || step == 3);
+        }
+      }
+      expect_close(weights_of(*net), weights_of(plain), 2e-5);
+    }
+  });
+}
+
 }  // namespace

@@ -48,6 +48,7 @@ void GradAttributes::show() {
 }
 
 void GradAttributes::apply_zeros() {
+  if (!std::exchange(zeros_due_, false)) return;
   const std::vector<bool> zeroing = in_state(State::zeroing);
   if (!any(zeroing)) return;
   gradients_.discard(zeroing, false);
@@ -227,6 +228,11 @@ ShardedTensor GradAttributes::values_of(const StandIn& stand_in) {
   return gradients_.values(stand_in.parameter());
 }
 
+bool GradAttributes::computes(Operation::Kind kind, const StandIn& stand_in) const {
+  // A local gradient's norm covers every rank's, which its gathered values do not hold.
+  return !stand_in.has_values() || (kind == Operation::Kind::norm && table_[stand_in.parameter()].local);
+}
+
 std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
                                                 const std::vector<StandIn*>& stand_ins) {
   using Kind = Operation::Kind;
@@ -237,7 +243,11 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
       if (attribute.state != State::absent) attribute.state = State::zeroing;
       attribute.not_cleared = false;
     }
+    zeros_due_ = true;
     return {};
+  }
+  for (const StandIn* stand_in : stand_ins) {
+    if (stand_in->has_values()) attributes_[stand_in->parameter()].handle->take_edits();
   }
   require_finished(operation.kind == Kind::norm ? "a read of the gradients" : "an edit of the gradients");
   if (operation.kind == Kind::norm) {
@@ -254,6 +264,7 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
   for (const StandIn* stand_in : stand_ins) parameters[stand_in->parameter()] = true;
   if (operation.kind == Kind::elementwise) {
     gradients_.fold_factors();
+    const bool alone = gradients_.finished() && stand_ins.size() == 1;
     note_edit(operation, stand_ins);
     for (const StandIn* stand_in : stand_ins) {
       const int p = stand_in->parameter();
@@ -262,7 +273,8 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
       if (attributes_[p].state == State::zero) attributes_[p].state = State::live;
     }
     // Taking the norms now keeps them a local read.
-    gradients_.finish(gatherer_->call("an edit of the gradients"), engine_);
+    gradients_.finish_edit(gatherer_->call("an edit of the gradients"), engine_,
+                           alone ? std::optional(stand_ins.front()->parameter()) : std::nullopt);
     return {};
   }
   if (operation.kind == Kind::unscale) {

@@ -36,7 +36,7 @@ class GradAttributes final : public StandInOwner {
   [[nodiscard]] bool rescaled_since_step(const std::vector<bool>& parameters) const;
 
   ShardedTensor values_of(const StandIn& stand_in) override;
-  [[nodiscard]] bool computes(Operation::Kind /*kind*/) const override { return true; }
+  [[nodiscard]] bool computes(Operation::Kind kind, const StandIn& stand_in) const override;
   std::vector<at::Tensor> compute(const Operation& operation,
                                   const std::vector<StandIn*>& stand_ins) override;
 
@@ -70,6 +70,7 @@ class GradAttributes final : public StandInOwner {
   Average average_;
   std::vector<Attribute> attributes_;
   bool in_pass_ = false;
+  bool zeros_due_ = false;    ///< False only if no attribute is `zeroing`.
   bool has_stepped_ = false;  ///< Since the counts last started over.
   bool warned_of_clearing_ = false;
   bool warned_of_views_ = false;

@@ -42,6 +42,7 @@ void GradientStore::grow() {
   const View earlier = std::exchange(tile_norms_, kernels_.allocate(DType::f64, 3 * std::ssize(tiles_)));
   kernels_.pack(tile_norms_, earlier, false);
   norms_ = kernels_.zeros(DType::f64, 3 * table_.count());
+  norms_of_one_ = kernels_.allocate(DType::f64, 3);
 }
 
 GradientStore::Buffer GradientStore::make_buffer(std::int64_t bytes) const {
@@ -166,6 +167,17 @@ void GradientStore::sum_norms() {
   comm_busy_ = true;
 }
 
+void GradientStore::sum_norms(int parameter) {
+  comm_.launch(SpanKind::norm, -1, norms_of_one_, *comm_done_, [this, parameter](Group& group) {
+    constexpr std::int64_t kBytes = sizeof(Interval);
+    kernels_.fold(tile_norms_, device_tiles_of_.part(parameter * kBytes, kBytes), norms_of_one_);
+    group.all_reduce(norms_of_one_, 1);
+    for (int kind = 0; kind < 3; ++kind)
+      kernels_.pack(norms_.part(kind * norms_.count / 3 + parameter, 1), norms_of_one_.part(kind, 1), false);
+  });
+  comm_busy_ = true;
+}
+
 const View& GradientStore::norms() {
   wait_for_comm();
   return norms_;
@@ -202,7 +214,7 @@ void GradientStore::count(Memory& memory) const {
   for (const State& state : buckets_) {
     if (!state.in_place) count_view(state.shard, memory, memory.gradients);
   }
-  for (const View* view : {&device_tiles_, &device_tiles_of_, &tile_norms_, &norms_})
+  for (const View* view : {&device_tiles_, &device_tiles_of_, &tile_norms_, &norms_, &norms_of_one_})
     memory.scratch += view->held_bytes();
 }
 

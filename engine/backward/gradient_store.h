@@ -34,6 +34,8 @@ class GradientStore {
   void measure(int parameter);
   /// Collective. Starts to add up each parameter's norms over the ranks.
   void sum_norms();
+  /// The same for one parameter, when the others' sums still hold.
+  void sum_norms(int parameter);
   /// For compute to read: all parameters' squares, then their magnitudes, then their largest elements.
   const View& norms();
 
@@ -95,6 +97,7 @@ class GradientStore {
   View device_tiles_of_;
   View tile_norms_;
   View norms_;
+  View norms_of_one_;  ///< On the comm lane alone.
   std::unique_ptr<Event> comm_done_;
   bool comm_busy_ = false;  ///< Compute has not waited for all that this store launched.
 };

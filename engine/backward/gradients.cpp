@@ -1,6 +1,7 @@
 #include "engine/backward/gradients.h"
 
 #include "engine/shard/flags.h"
+#include "engine/util/digest.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -93,6 +94,17 @@ void Gradients::finish(const Call& call, std::uint64_t engine) {
   finish(own, all.note.empty() ? std::vector<int>() : from_wire<std::vector<int>>(all.note));
 }
 
+void Gradients::finish_edit(const Call& call, std::uint64_t engine, std::optional<int> only) {
+  Digest digest;
+  digest.add(engine, only);
+  if (comm_.team().reduce(call, {.digest = digest.value()}).dissenter >= 0 || !only)
+    return finish(call, engine);
+  store_.measure(*only);
+  store_.sum_norms(*only);
+  unmeasured_[*only] = false;
+  finished_ = true;
+}
+
 at::Tensor Gradients::unscale() const { return loss_scale_.tensor().mul(divisor_).reciprocal_(); }
 
 void Gradients::fold_factor(int parameter) {
@@ -106,7 +118,8 @@ void Gradients::fold_factor(int parameter) {
 }
 
 void Gradients::fold_factors() {
-  for (int p = 0; p < table_.count(); ++p) fold_factor(p);
+  for (int p = 0; p < table_.count() && any_factor_; ++p) fold_factor(p);
+  any_factor_ = false;
 }
 
 ShardedTensor Gradients::values(int parameter) {
@@ -141,6 +154,7 @@ void Gradients::scale(const std::vector<bool>& parameters,
   for_each_run(parameters, [&](int first, int count) {
     edit(factors_.part(first, count).tensor());
     std::fill_n(has_factor_.begin() + first, count, true);
+    any_factor_ = true;
   });
 }
 

@@ -63,6 +63,9 @@ class Gradients {
   void finish(const GradientReport& agreed, std::vector<int> bucket_order = {});
   /// The same, with an exchange of its own. Throws RankError unless all ranks pass the same `engine`.
   void finish(const Call& call, std::uint64_t engine);
+  /// The same after writes. If all ranks had finished gradients and then wrote `only` one, the cost does not
+  /// grow with the model, so that a loop over the parameters stays linear.
+  void finish_edit(const Call& call, std::uint64_t engine, std::optional<int> only);
 
   /// Of all ranks if the gradients are finished, and else of this rank.
   [[nodiscard]] const std::vector<bool>& present() const { return present_; }
@@ -109,6 +112,7 @@ class Gradients {
   View loss_scale_;  ///< That the present gradients were made with.
   View factors_;
   std::vector<bool> has_factor_;
+  bool any_factor_ = false;  ///< False only if none of those is set.
   std::vector<bool> present_;
   std::vector<bool> unmeasured_;  ///< Written since their norms were taken.
   BackwardCounts counts_;

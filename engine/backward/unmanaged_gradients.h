@@ -32,7 +32,9 @@ class UnmanagedGradients final : public StandInOwner {
   void count(Memory& memory) const;
 
   ShardedTensor values_of(const StandIn& stand_in) override;
-  [[nodiscard]] bool computes(Operation::Kind kind) const override { return kind == Operation::Kind::zero; }
+  [[nodiscard]] bool computes(Operation::Kind kind, const StandIn& stand_in) const override {
+    return !stand_in.has_values() && kind == Operation::Kind::zero;
+  }
   std::vector<at::Tensor> compute(const Operation& /*operation*/,
                                   const std::vector<StandIn*>& /*stand_ins*/) override {
     return {};

@@ -98,6 +98,24 @@ class Loader {
       if (std::ranges::find(module_state_keys, key) == module_state_keys.end()) theirs[key] = {};
     }
     require_same_shapes(ours, theirs, folder_);
+    match_ties();
+  }
+
+  void match_ties() const {
+    std::unordered_map<std::string, std::string> first_names;
+    for (const auto& [first, tensor] : manifest_.tensors) {
+      for (const std::string& name : tensor.names) first_names[name] = first;
+    }
+    for (const Entry& entry : entries_) {
+      for (const std::string& name : entry.saved.names) {
+        const auto there = first_names.find(name);
+        if (there == first_names.end() || there->second == entry.name) continue;
+        throw FileError(folder_,
+                        text("has {} tied to {}, and this model ties it to {}. Build the model as it "
+                             "was when saved.",
+                             name, shortened(there->second), entry.name));
+      }
+    }
   }
 
   void match_optimizers() const {

@@ -269,7 +269,11 @@ Manifest Manifest::parse(std::string_view source, const std::filesystem::path& c
 bool has_our_manifest(const std::filesystem::path& folder) {
   if (!exists_now(folder / kManifestName)) return false;
   const File file = File::open(folder / kManifestName);
-  return file.read(0, std::min<std::int64_t>(file.size(), 1 << 16)).find(kFormatName) != std::string::npos;
+  const std::string start = file.read(0, std::min<std::int64_t>(file.size(), 1 << 16));
+  // A crash or a failed copy can leave a file empty, or full of zeros, which is then nobody's.
+  const bool blank = start.find_first_not_of('\0') == std::string::npos;
+  return blank ? std::ranges::any_of(names_in(folder), is_data_folder)
+               : start.find(kFormatName) != std::string::npos;
 }
 
 }  // namespace shardline

@@ -27,6 +27,11 @@ struct LazyTensor {
 struct StateDict {
   std::map<std::string, LazyTensor> tensors;
   std::map<std::string, std::string> module_json;
+  /// The engine took it from a model in memory, so it has the names and layouts that the model computes with.
+  bool as_in_memory = false;
+
+  /// The scales of quantised layers: tensors that are so named, beside one of integers or 8-bit floats.
+  [[nodiscard]] std::vector<std::string> scales() const;
 
   /// Takes an empty `json` for a state that is just the tensor with the empty name.
   void add_module_state(const std::string& key, const std::string& json,
@@ -39,6 +44,7 @@ struct StateDict {
 constexpr std::string_view kTiedKey = "shardline.tied/";
 constexpr std::string_view kBufferKey = "shardline.buffer/";
 constexpr std::string_view kModuleStateKey = "shardline.module_state/";
+constexpr std::string_view kAsInMemoryKey = "shardline.as_in_memory";  // followed by nothing
 
 // What Transformers looks for in a folder, in this order.
 constexpr std::string_view kModelFileName = "model.safetensors";
@@ -56,6 +62,9 @@ StateDict read_state_dict(const std::filesystem::path& source, const ModelReadOp
 
 /// The folder of the checkpoint that `source` stands for, if it is one.
 std::optional<std::filesystem::path> checkpoint_at(const std::filesystem::path& source);
+
+/// The same, or a Lightning file that has only its weights beside it.
+bool is_checkpoint(const std::filesystem::path& source);
 
 /// The file of each tensor that an index lists. Throws FileError.
 std::map<std::string, std::string> read_index(const std::filesystem::path& index);

@@ -31,6 +31,7 @@ StateDict checkpoint_weights(const fs::path& folder, const ModelReadOptions& opt
     return {array.dtype, array.shape, [checkpoint, &array] { return checkpoint->read_whole(array); }};
   };
   StateDict state;
+  state.as_in_memory = true;
   for (const SavedTensor& saved : std::views::values(checkpoint->manifest().tensors)) {
     LazyTensor tensor = saved.weight ? lazy(*saved.weight) : LazyTensor{saved.dtype, saved.shape, {}};
     if (!options.masters) tensor.dtype = saved.dtype;
@@ -73,6 +74,8 @@ std::int64_t add_part(StateDict& state, const fs::path& folder, const std::strin
     tensor.unknown_bytes = stored.end - stored.begin;
   }
   for (const auto& [key, value] : header.metadata) {
+    // Exports of 0.1 have only the other keys.
+    state.as_in_memory = state.as_in_memory || key.starts_with("shardline.");
     if (!key.starts_with(kModuleStateKey)) continue;
     as_json_file(file->path(), [&, &source = value] { parse_json(source); });
     state.module_json[key.substr(kModuleStateKey.size())] = value;
@@ -142,7 +145,10 @@ fs::path lightning_shards_or(const fs::path& file) {
 
 /// The index or the single file that stands for the model in a folder.
 fs::path model_file_in(const fs::path& folder) {
-  for (const std::string_view usual : {kModelFileName, kModelIndexName}) {
+  // Diffusers keeps variants, such as fp16, beside these.
+  constexpr std::string_view kOfDiffusers = "diffusion_pytorch_model.safetensors";
+  constexpr std::string_view kIndexOfDiffusers = "diffusion_pytorch_model.safetensors.index.json";
+  for (const std::string_view usual : {kModelFileName, kModelIndexName, kOfDiffusers, kIndexOfDiffusers}) {
     if (exists_now(folder / usual)) return folder / usual;
   }
   const std::vector<std::string> names = names_in(folder);
@@ -164,10 +170,11 @@ fs::path model_file_in(const fs::path& folder) {
   const bool pickled =
       std::ranges::any_of(names, [](const std::string& name) { return name.starts_with("pytorch_model"); });
   throw FileError(
-      folder, text("holds no checkpoint or model: it has no {} and no .safetensors file.{}", kManifestName,
-                   pickled ? " Its pytorch_model files are pickles, which shardline does not read. "
-                             "Load them with from_pretrained."
-                           : ""));
+      folder,
+      text("holds no checkpoint or model: it has no {} and no .safetensors file.{}", kManifestName,
+           pickled
+               ? " Its pytorch_model files are pickles, which only Python's weights= and load_weights read."
+               : ""));
 }
 
 }  // namespace
@@ -207,6 +214,10 @@ std::optional<fs::path> checkpoint_at(const fs::path& source) {
   return std::nullopt;
 }
 
+bool is_checkpoint(const fs::path& source) {
+  return lightning_shards_or(source) != source || checkpoint_at(source);
+}
+
 StateDict read_state_dict(const fs::path& source, const ModelReadOptions& options) {
   return despite_replacement([&] {
     // The file's weights, where they are not the engine's, as under weight averaging.
@@ -223,6 +234,24 @@ StateDict read_state_dict(const fs::path& source, const ModelReadOptions& option
     const auto parts = std::views::values(index);
     return read_parts(file, {parts.begin(), parts.end()}, index);
   });
+}
+
+std::vector<std::string> StateDict::scales() const {
+  const auto layer_of = [](const std::string& name) { return name.substr(0, name.rfind('.') + 1); };
+  std::set<std::string> packed;
+  for (const auto& [name, tensor] : tensors) {
+    const bool known = tensor.dtype != c10::ScalarType::Undefined;
+    if (known && tensor.shape.size() > 1 &&
+        (tensor.dtype == c10::kInt || c10::elementSize(tensor.dtype) == 1))
+      packed.insert(layer_of(name));
+  }
+  std::vector<std::string> found;
+  for (const std::string& name : std::views::keys(tensors)) {
+    const std::string layer = layer_of(name);
+    const bool is_scale = name.find("scale", layer.size()) != std::string::npos || name.ends_with(".SCB");
+    if (name.ends_with("weight.absmax") || (is_scale && packed.contains(layer))) found.push_back(name);
+  }
+  return found;
 }
 
 void StateDict::add_module_state(const std::string& key, const std::string& json,

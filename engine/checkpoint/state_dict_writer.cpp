@@ -23,6 +23,7 @@ struct Part {
 /// A tensor that is larger than `max_bytes` gets a part of its own.
 std::vector<Part> split(const StateDict& state, std::int64_t max_bytes) {
   std::vector<Part> parts(1);
+  if (state.as_in_memory) parts[0].metadata[std::string(kAsInMemoryKey)] = "";
   for (const auto& [key, value] : state.module_json)
     parts[0].metadata[std::string(kModuleStateKey) + key] = value;
   for (const auto& [name, tensor] : state.tensors) {
@@ -42,8 +43,14 @@ std::vector<Part> split(const StateDict& state, std::int64_t max_bytes) {
   return parts;
 }
 
-void replace_with(const fs::path& file, Part& part) {
-  replace_file(file, [&](File& target) { write_safetensors(target, part.tensors, part.metadata); });
+/// `earlier` is a file of the weights that these replace.
+void write_part(File& file, Part& part, const fs::path& earlier) {
+  file.take_mode_of(earlier);
+  write_safetensors(file, part.tensors, part.metadata);
+}
+
+void replace_with(const fs::path& file, Part& part, const fs::path& earlier) {
+  replace_file(file, [&](File& target) { write_part(target, part, earlier); });
 }
 
 /// It ends as Transformers' names do, so that save_pretrained clears it like one of its own.
@@ -79,7 +86,7 @@ void remove_unused_parts(const fs::path& folder, const std::set<std::string>& re
   }
 }
 
-void write_with_index(const fs::path& folder, std::vector<Part>& parts) {
+void write_with_index(const fs::path& folder, std::vector<Part>& parts, const fs::path& earlier) {
   replace_file(folder / kModelIndexName, [&](File& index) {
     const std::string token = random_token();
     json weight_map;
@@ -87,7 +94,7 @@ void write_with_index(const fs::path& folder, std::vector<Part>& parts) {
     for (std::size_t p = 0; p < parts.size(); ++p) {
       const std::string name = part_name(token, p, parts.size());
       File file = File::create(folder / name);
-      write_safetensors(file, parts[p].tensors, parts[p].metadata);
+      write_part(file, parts[p], earlier);
       file.commit();
       for (const OutgoingTensor& tensor : parts[p].tensors) weight_map[tensor.name] = name;
       total += parts[p].bytes;
@@ -100,9 +107,10 @@ void write_with_index(const fs::path& folder, std::vector<Part>& parts) {
 void write_folder(const fs::path& folder, std::vector<Part>& parts) {
   remove_unused_parts(folder);
   const auto replaced = listed_parts(folder / kModelIndexName).value_or(std::set<std::string>());
+  const fs::path earlier = folder / (replaced.empty() ? std::string(kModelFileName) : *replaced.begin());
   try {
-    parts.size() == 1 ? replace_with(folder / kModelFileName, parts.front())
-                      : write_with_index(folder, parts);
+    parts.size() == 1 ? replace_with(folder / kModelFileName, parts.front(), earlier)
+                      : write_with_index(folder, parts, earlier);
     // A single file takes precedence over an index, so an old one must not stay.
     remove_file(folder / (parts.size() == 1 ? kModelIndexName : kModelFileName));
   } catch (...) {
@@ -134,7 +142,7 @@ void write_state_dict(const StateDict& state, const fs::path& target, const Expo
       replace_file(target / name, [&bytes = content](File& out) { out.append(bytes); });
     }
   }
-  as_folder ? write_folder(target, parts) : replace_with(file, parts.front());
+  as_folder ? write_folder(target, parts) : replace_with(file, parts.front(), file);
 }
 
 }  // namespace shardline

@@ -18,18 +18,33 @@ LazyTensor lazy_view(const std::string& name, const at::Tensor& tensor) {
   return {tensor.scalar_type(), tensor.sizes().vec(), [tensor] { return tensor; }};
 }
 
-void rename_for_model(StateDict& state, const std::vector<NamedTensor>& targets,
-                      const WeightsRequest& request) {
-  if (!request.rename) return;
+void require_unquantised(const StateDict& state, const std::vector<NamedTensor>& targets,
+                         const std::filesystem::path& source) {
   std::set<std::string> names;
   for (const NamedTensor& target : targets) names.insert(target.name);
-  std::map<std::string, LazyTensor> renamed;
-  for (auto& [stored, tensor] : state.tensors) {
-    const std::optional<std::string> name = names.contains(stored) ? stored : request.rename(stored);
-    if (name)
-      renamed[state.tensors.contains(*name) || renamed.contains(*name) ? stored : *name] = std::move(tensor);
+  for (const std::string& scale : state.scales()) {
+    if (names.contains(scale)) continue;
+    throw FileError(source, text("is quantised, and this model has no place for its scales, such as {}. Give "
+                                 "the unquantised model's files, or load these with from_pretrained.",
+                                 shortened(scale)));
   }
-  state.tensors = std::move(renamed);
+}
+
+void require_equal_ties(const StateDict& state, const std::vector<NamedTensor>& targets,
+                        const std::filesystem::path& source) {
+  std::unordered_map<const void*, std::string> first_names;
+  for (const NamedTensor& target : targets) {
+    const auto stored = state.tensors.find(target.name);
+    if (stored == state.tensors.end() || !stored->second.read) continue;
+    const auto [first, fresh] = first_names.emplace(target.tensor.unsafeGetTensorImpl(), target.name);
+    if (fresh || stored->second.tied_to == first->second) continue;
+    const c10::ScalarType dtype = target.tensor.scalar_type();
+    if (digest_as(dtype, stored->second.read()) == digest_as(dtype, state.tensors.at(first->second).read()))
+      continue;
+    throw FileError(source, text("has different values for {0} and {1}, which are one tensor in this model. "
+                                 "Give {1} a parameter of its own before you make the optimizer.",
+                                 first->second, target.name));
+  }
 }
 
 void require_convertible(const LazyTensor& stored, const NamedTensor& target,
@@ -60,7 +75,7 @@ LoadedWeights match_weights(StateDict& state, const std::vector<NamedTensor>& ta
   for (const std::string& key : request.module_state_keys) {
     if (auto payload = state.take_module_state(key)) result.module_states[key] = std::move(*payload);
   }
-  rename_for_model(state, targets, request);
+  require_unquantised(state, targets, source);
 
   Shapes ours;
   Shapes theirs;
@@ -88,6 +103,7 @@ LoadedWeights match_weights(StateDict& state, const std::vector<NamedTensor>& ta
   }
   std::ranges::copy(std::views::keys(state.module_json), std::back_inserter(result.unexpected_keys));
   require_same_shapes(ours, theirs, source);
+  require_equal_ties(state, targets, source);
   if (request.strict) {
     for (const std::string& name : result.missing_keys) ours[name];
     for (const std::string& name : result.unexpected_keys) theirs[name];
@@ -182,6 +198,7 @@ FileError other_frozen_weight(const std::filesystem::path& source, const std::st
 
 StateDict state_dict_of(const Registry& registry, const ModuleStates& module_states) {
   StateDict state;
+  state.as_in_memory = true;
   std::map<const void*, std::string> first_names;
   const std::vector<NamedTensor> all = persistent_tensors(registry);
   for (std::size_t i = 0; i < all.size(); ++i) {
@@ -204,7 +221,7 @@ LoadedWeights read_weights(const Registry& registry, const std::filesystem::path
   as_checkpoint_error("", [&] {
     BackgroundSave::join_all();
     const std::filesystem::path path = source_path(source);
-    StateDict state = read_state_dict(path);
+    StateDict state = request.open ? request.open() : read_state_dict(path);
     const std::vector<NamedTensor> targets = persistent_tensors(registry);
     for (const NamedTensor& target : targets) require_storable(target.name, target.tensor);
     result = match_weights(state, targets, path, request);

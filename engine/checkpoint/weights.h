@@ -11,8 +11,8 @@ StateDict state_dict_of(const Registry& registry, const ModuleStates& module_sta
 
 struct WeightsRequest {
   bool strict = true;
-  /// Gives the model's name for a stored name that it lacks, or nothing if that tensor is obsolete.
-  std::function<std::optional<std::string>(const std::string&)> rename{};
+  /// Gives what the source holds, under the model's names, in place of read_state_dict().
+  std::function<StateDict()> open{};
   std::vector<std::string> module_state_keys{};
 };
 
@@ -27,7 +27,7 @@ struct LoadedWeights {
 LoadedWeights read_weights(const Registry& registry, const std::filesystem::path& source,
                            const WeightsRequest& request = {});
 
-/// The checks of read_weights() alone. It gives the tensors of `state` the model's names.
+/// The checks of read_weights() alone.
 LoadedWeights match_weights(StateDict& state, const std::vector<NamedTensor>& targets,
                             const std::filesystem::path& source, const WeightsRequest& request);
 std::vector<NamedTensor> persistent_tensors(const Registry& registry);

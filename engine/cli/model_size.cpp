@@ -8,7 +8,9 @@
 #include "engine/checkpoint/state_dict.h"
 #include "engine/cli/flags.h"
 #include "engine/plan/plan.h"
+#include "engine/util/environment.h"
 #include "engine/util/paths.h"
+#include "engine/util/text.h"
 
 namespace shardline {
 namespace {
@@ -16,6 +18,7 @@ namespace {
 /// Autograd keeps the gradient of a tied weight's last use until it has that of the first, and then
 /// makes their sum.
 constexpr std::int64_t kTiedGradients = 3;
+constexpr std::string_view kAdapterConfig = "adapter_config.json";
 
 /// Transformers stores a tied embedding once and leaves no mark, so a model's embedding is taken as
 /// tied unless it has an output layer of the same shape.
@@ -24,6 +27,57 @@ bool may_be_tied(const std::string& name, const LazyTensor& tensor, const StateD
                          name.ends_with("shared.weight");
   return embedding &&
          std::ranges::count(std::views::values(state.tensors), tensor.shape, &LazyTensor::shape) == 1;
+}
+
+/// The causal masks that older files of GPT-2 and its kind hold.
+bool is_mask(const std::string& name, const LazyTensor& tensor) {
+  return name.ends_with(".masked_bias") || (name.ends_with(".bias") && tensor.shape.size() == 4 &&
+                                            tensor.shape[0] == 1 && tensor.shape[1] == 1);
+}
+
+/// Gives each of bitsandbytes' 4-bit weights its number of elements, and drops the tensors that describe it.
+void unpack_sizes(StateDict& state) {
+  for (auto at = state.tensors.begin(); at != state.tensors.end(); ++at) {
+    if (!state.tensors.contains(at->first + ".absmax")) continue;
+    at->second = {c10::kBFloat16, {2 * at->second.bytes()}, {}};
+    state.tensors.erase(state.tensors.lower_bound(at->first + '.'),
+                        state.tensors.lower_bound(at->first + '/'));
+  }
+}
+
+ModelSize size_in(const std::filesystem::path& source) {
+  const StateDict state = read_state_dict(source, {.verify = false, .whole_model = true});
+  for (const std::string& scale : state.scales()) {
+    const auto weight = state.tensors.find(scale.substr(0, scale.rfind('.')) + ".weight");
+    if (scale.ends_with(".absmax") || (weight != state.tensors.end() && weight->second.dtype != c10::kByte))
+      continue;
+    throw FileError(source, text("is packed in a way that hides its number of parameters, as beside {}. Give "
+                                 "that number, or the unquantised model's files.",
+                                 shortened(scale)));
+  }
+  ModelSize size = ModelSize::of(state);
+  if (size.parameters.empty()) throw FileError(source, "holds no floating-point tensor.");
+  return size;
+}
+
+/// The model that the adapter in `folder` is for: a path, or an id that is in the hub's cache.
+std::filesystem::path base_of(const std::filesystem::path& folder) {
+  const std::filesystem::path config = folder / kAdapterConfig;
+  std::string base;
+  as_json_file(config, [&] {
+    const json named = object_of(parse_json(read_json_text(config))).value("base_model_name_or_path", json());
+    base = named.is_string() ? named.get<std::string>() : "";
+  });
+  const std::string home = process_variable("HF_HOME").value_or(
+      process_variable("XDG_CACHE_HOME").value_or("~/.cache") + "/huggingface");
+  const std::filesystem::path cache = source_path(process_variable("HF_HUB_CACHE").value_or(home + "/hub"));
+  for (const auto& place :
+       {std::filesystem::path(base), cache / ("models--" + joined(split_at(base, '/'), "--"))}) {
+    if (!base.empty() && exists_now(place)) return place;
+  }
+  throw FileError(folder, text("is an adapter, and its base model '{}' is not on this machine. Give the base "
+                               "model's size as --params, and --trainable {}.",
+                               shortened(base), size_in(folder).count()));
 }
 
 }  // namespace
@@ -39,21 +93,31 @@ ModelSize ModelSize::parse(const std::string& typed) {
   } catch (const std::invalid_argument&) {
     if (!exists_now(typed)) throw;
   }
-  ModelSize size = of(read_state_dict(source_path(typed), {.verify = false, .whole_model = true}));
-  if (size.parameters.empty()) throw FileError(typed, "holds no floating-point tensor.");
+  const std::filesystem::path source = source_path(typed);
+  ModelSize size = size_in(source);
+  if (!exists_now(source / kAdapterConfig) || exists_now(source / kModelFileName)) return size;
+  const ModelSize base = size_in(base_of(source));
+  size.in_adapter = size.count();
+  size.parameters.insert(size.parameters.end(), base.parameters.begin(), base.parameters.end());
+  size.other_bytes += base.other_bytes;
   return size;
 }
 
-ModelSize ModelSize::of(const StateDict& state) {
+ModelSize ModelSize::of(StateDict state) {
   constexpr std::int64_t kMostInAll = std::int64_t{1} << 56;  // keeps the sums below from overflowing
   ModelSize size;
   std::int64_t bytes = 0;
   const std::pair<const std::string, LazyTensor>* largest = nullptr;
+  unpack_sizes(state);
+  const std::vector<std::string> scales = state.scales();
+  for (const std::string& scale : scales) state.tensors.at(scale).is_buffer = true;
   for (const auto& entry : state.tensors) {
     const LazyTensor& tensor = entry.second;
+    if (is_mask(entry.first, tensor)) continue;
     bytes += tensor.bytes();
     if (bytes > kMostInAll) throw Error("the model is over the limit of 2^56 bytes.");
-    const bool trainable = !tensor.is_buffer && c10::isFloatingType(tensor.dtype) &&
+    const bool scaled = tensor.dtype == c10::kChar && !scales.empty();
+    const bool trainable = !tensor.is_buffer && (scaled || c10::isFloatingType(tensor.dtype)) &&
                            tensor.dtype != c10::ScalarType::Float4_e2m1fn_x2;
     const std::int64_t elements = element_count(tensor.shape);
     if (!trainable) {

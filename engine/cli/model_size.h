@@ -24,10 +24,11 @@ struct ModelSize {
   std::int64_t other_bytes = 0;          ///< Of buffers, and of integer and packed tensors.
   /// The most elements of gradient that autograd holds at once. Zero if only a count is known.
   std::int64_t largest_gradient = 0;
+  std::int64_t in_adapter = 0;  ///< Of the parameters, if the files were an adapter's.
 
   /// From a count such as "7.5B", or from a model's files.
   static ModelSize parse(const std::string& typed);
-  static ModelSize of(const StateDict& state);
+  static ModelSize of(StateDict state);
 
   [[nodiscard]] std::int64_t count() const;
   [[nodiscard]] Footprint footprint(const EstimateOptions& options) const;

@@ -185,7 +185,7 @@ int plan_command(const Arguments& arguments) {
   std::string params;
   std::string memory;
   std::string bucket;
-  std::string trainable = "100%";
+  std::string trainable;
   std::string precision;
   std::string reserve;
   std::string offload;
@@ -203,7 +203,8 @@ int plan_command(const Arguments& arguments) {
       .add("--ranks", ranks, 1, 1 << 20, "ranks to train on")
       .add("--memory", memory, "memory of one device, such as 80GB: prints the largest model that fits")
       .add("--bucket-bytes", bucket, "bucket size, such as 64MB; by default it follows the model")
-      .add("--trainable", trainable, "the share of the parameters that is trained, or their count")
+      .add("--trainable", trainable,
+           "the share of the parameters that is trained, or their count; by default all, or an adapter's")
       .add("--precision", precision, "consider only fp32, bf16 or fp16")
       .add("--reserve", reserve, "memory to keep free for activations, such as 20GB")
       .add("--stage", stage, 0, kLastStage, "consider only this stage; 0 considers all")
@@ -218,10 +219,14 @@ int plan_command(const Arguments& arguments) {
   }
   if (memory.empty() && !reserve.empty()) throw std::invalid_argument("--reserve needs --memory");
   const ModelSize model = params.empty() ? ModelSize() : ModelSize::parse(params);
+  const double share = !trainable.empty() ? parse_share("--trainable", trainable, model.count())
+                       : model.in_adapter > 0
+                           ? static_cast<double>(model.in_adapter) / static_cast<double>(model.count())
+                           : 1;
   const Candidates candidates =
       candidates_for({.ranks = static_cast<int>(ranks),
                       .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket),
-                      .trainable = parse_share("--trainable", trainable, model.count()),
+                      .trainable = share,
                       .cache_bytes = cache.empty() ? 0 : parse_bytes("--cache-bytes", cache),
                       .ranks_per_host = static_cast<int>(ranks_per_host)},
                      precision, static_cast<int>(stage), offload, !host_memory.empty());

@@ -21,13 +21,13 @@ ncclDataType_t nccl_type(DType dtype) {
 class NcclGroup final : public SummingGroup {
  public:
   NcclGroup(const Team& team, Kernels& kernels, const GroupOptions& options)
-      : SummingGroup(team, kernels, options),
-        nccl_(team, kernels.device(), options) {
+      : SummingGroup(team, kernels, options), nccl_(team, kernels.device(), options) {
     c10::Half factor(1.0F / static_cast<float>(divisor()));
     // The operator ends with the communicator.
     nccl_.call([&](ncclComm_t comm) {
       return ncclRedOpCreatePreMulSum(&divided_sum_, &factor, ncclFloat16, ncclScalarHostImmediate, comm);
     });
+    team.together(options.start_up(), [&] { reserve(options.largest_bytes); });
     if (team.size() > 1) use_each_kind(kernels, options);
   }
 
@@ -70,12 +70,13 @@ class NcclGroup final : public SummingGroup {
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
 
  private:
-  /// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and its
-  /// size. Left to step 1, that would come on top of the activations. These run on the caller's stream.
+  /// NCCL connects, and allocates, when it first uses an algorithm, and it chooses one by the collective and
+  /// its size. Left to step 1, that would come on top of the activations. These run on the caller's stream.
   void use_each_kind(Kernels& kernels, const GroupOptions& options) {
     const std::int64_t smallest = team().size() * kernels::kPack;
     View memory;
-    team().together(options.start_up(), [&] { memory = kernels.zeros(DType::f32, options.largest_bytes / 4); });
+    team().together(options.start_up(),
+                    [&] { memory = kernels.zeros(DType::f32, options.largest_bytes / 4); });
     for (const std::int64_t count : {smallest, memory.count / smallest * smallest}) {
       const View whole = memory.part(0, count);
       sum_shards(whole, false);

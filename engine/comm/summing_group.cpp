@@ -11,9 +11,7 @@ SummingGroup::SummingGroup(Team team, Kernels& kernels, const GroupOptions& opti
       kernels_(kernels),
       way_(team_.size() > kMostNarrowRanks ? Way::widened
            : options.reduce_in_fp32        ? Way::to_owners
-                                           : Way::narrow) {
-  if (way_ != Way::narrow) team_.together(options.start_up(), [&] { reserve(options.largest_bytes); });
-}
+                                           : Way::narrow) {}
 
 void SummingGroup::reserve(std::int64_t bytes) {
   const std::int64_t needed = way_ == Way::widened ? 2 * bytes : bytes;

@@ -28,7 +28,7 @@ void watch(const Descriptor& epoll, int operation, int fd, std::uint32_t events 
 
 Hub::Hub(JobSettings settings, bool loopback_only)
     : settings_(std::move(settings)),
-      listener_(listen_on(0, loopback_only)),
+      listener_(listen_on(settings_.hub_port, loopback_only)),
       epoll_(::epoll_create1(EPOLL_CLOEXEC)),
       port_(port_of(listener_)),
       ranks_(settings_.size),

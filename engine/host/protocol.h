@@ -23,6 +23,7 @@ struct JobSettings {
   std::string token{};  ///< The hub takes only connections that know it.
   double timeout = 0;   ///< Seconds that a rank may keep others waiting, until an engine sets its own.
   double network_timeout = 30;  ///< Seconds that a host may be unreachable.
+  int hub_port = 0;             ///< Zero takes any that is free.
 };
 
 /// Where a rank is. The referee compares these.

@@ -78,10 +78,13 @@ std::string Watchdog::call_hub(const Call& call, int team, Request request) {
   check();
   Lock lock(mutex_);
   if (!progress_.call.empty()) {
-    throw Error(
-        text("{} on rank {} was called while another thread was in {}.\nMake collective calls from one "
-             "thread at a time.",
-             call.name, rank_, progress_.call));
+    // The other ranks' threads may have come in another order, so none of the calls can be trusted to end.
+    const std::string cause =
+        text("called {} while another thread was in {}.\nMake collective calls from one thread at a time.",
+             call.name, progress_.call);
+    lock.unlock();
+    fail(cause);
+    throw_cause();
   }
   progress_.call = call.name;
   progress_.advice = call.advice;

@@ -4,6 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
+#include <set>
+
 #include "engine/util/digest.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
@@ -42,6 +44,21 @@ at::Tensor initialized(const Item& item, const Initializer& init, c10::Device de
   return values;
 }
 
+/// One name for each kind of tensor, so that a new head is not hidden among a thousand adapters.
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr std::size_t kMostNamed = 16;
+  std::set<std::string> kinds;
+  std::vector<std::string> named;
+  for (const std::string& name : names) {
+    std::string kind = name;
+    std::erase_if(kind, [](unsigned char c) { return std::isdigit(c) != 0; });
+    if (named.size() < kMostNamed && (kinds.insert(kind).second || names.size() <= kMostNamed))
+      named.push_back(name);
+  }
+  return joined(named) +
+         (named.size() < names.size() ? text(" and {} more", names.size() - named.size()) : "");
+}
+
 }  // namespace
 
 InitialValues::InitialValues(Readers readers, const Inventory& inventory, ModelSource& model,
@@ -54,18 +71,24 @@ InitialValues::InitialValues(Readers readers, const Inventory& inventory, ModelS
       if (!item.tensor.is_meta() || replaces(item)) continue;
       // No file holds a buffer that is not persistent, such as a rotary table.
       const Initializer& init = options.init || item.persistent ? options.init : of_the_model;
-      if (!init) left.push_back(item.name);
+      if (!init || item.persistent) left.push_back(item.name);
       readers_[item.tensor.unsafeGetTensorImpl()] = [item, init, device = job.device, seed] {
         return initialized(item, init, device, seed);
       };
     }
   }
-  if (left.empty()) return;
+  if (left.empty() || options.weights.empty()) return;
+  const std::string files =
+      options.weights.string() + (options.more_weights.empty() ? "" : " or the other sources");
+  if (options.init) {
+    TORCH_WARN(text("init gives new values to what is not in {}: {}.", files, some_of(left)));
+    return;
+  }
   throw PlacementError(placement_text(
       0, job.device,
-      text("model.{}{} on meta, and not in {}.\nPass init as well, to initialise what the files lack.",
-           left.front(), left.size() > 1 ? text(" and {} more are", left.size() - 1) : " is",
-           options.weights.string())));
+      text("model.{}{} on meta, and not in {}.\nIf it has been trained, add its files to weights, as for an "
+           "adapter. Pass init only if it is new, and should start from random values.",
+           left.front(), left.size() > 1 ? text(" and {} more are", left.size() - 1) : " is", files)));
 }
 
 const at::Tensor& InitialValues::of(const Item& item) {

@@ -100,7 +100,7 @@ class Survey {
       : lines(describe(options)) {
     for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o);
     const Registry registry = model.registry(true);
-    sort_tensors(registry, options);
+    sort_tensors(registry, options, model.never_cast(options.precision));
     mark_local(registry, options.rank_local, inventory);
     for (const Item& item : inventory.sharded) {
       require_movable(item, options, job);
@@ -143,7 +143,8 @@ class Survey {
     }
   }
 
-  void sort_tensors(const Registry& registry, const Options& options) {
+  void sort_tensors(const Registry& registry, const Options& options, const std::vector<std::string>& wide) {
+    const std::unordered_set<std::string> never_cast(wide.begin(), wide.end());
     std::unordered_set<const void*> seen;
     std::unordered_set<std::string> with_statistics;
     for (const auto& [name, tensor, persistent] : registry.buffers) {
@@ -154,7 +155,8 @@ class Survey {
     // Kernels want a normalisation's weights in the dtype of its running statistics, which stay fp32.
     const auto dtype_for = [&](const std::string& name, const at::Tensor& tensor) {
       const bool cast = options.precision != Precision::fp32 && kernel_dtype(tensor.scalar_type()) &&
-                        !with_statistics.contains(module_of(name)) && !is_ignored(name, options.ignore);
+                        !with_statistics.contains(module_of(name)) && !never_cast.contains(name) &&
+                        !is_ignored(name, options.ignore);
       return cast ? scalar_type(dtype_of(options.precision)) : tensor.scalar_type();
     };
     for (const auto& [name, tensor, persistent] : registry.parameters) {

@@ -7,6 +7,8 @@
 
 namespace shardline {
 
+struct StateDict;
+
 struct NamedTensor {
   std::string name;
   at::Tensor tensor;
@@ -41,8 +43,10 @@ class ModelSource {
   virtual Claim claim(const at::Tensor& /*leaf*/) { return Claim::unknown; }
   /// Fills a tensor as its module would by itself. Empty if the language has no such convention.
   virtual decltype(Options::init) initializer() { return {}; }
-  /// The model's name for one that a file has, or nothing if that tensor is obsolete.
-  virtual std::optional<std::string> name_for(const std::string& stored) { return stored; }
+  /// What a source of weights holds, under the model's names. Null leaves the reading to the engine.
+  virtual std::shared_ptr<StateDict> weights_in(const std::filesystem::path& /*source*/) { return nullptr; }
+  /// The parameters that the model needs in their own dtype when the others are cast to `precision`.
+  virtual std::vector<std::string> never_cast(Precision /*precision*/) { return {}; }
   /// The tensor of which this one starts as a copy, or its own name.
   virtual std::string original_of(const std::string& name) { return name; }
   /// The state of the language's own random generators.

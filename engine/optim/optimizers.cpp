@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "engine/plan/stage.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -20,7 +21,8 @@ Optimizers::Optimizers(Partition& partition, const OptimizerSources& sources, Mo
   for (int o = 0; o < std::ssize(sources); ++o) {
     each_.emplace_back(
         UpdateRule::Parts{*sources[o], o, table_, *backward.store, masters_, state_, control,
-                          partition.kernels, partition.comm, partition.device.timeline, partition.offloader},
+                          partition.kernels, partition.comm, partition.device.timeline, partition.offloader,
+                          sharding_of(partition.options.stage).parameters && !partition.job.device.is_cpu()},
         partition.gatherer);
   }
 }

@@ -90,6 +90,10 @@ class TensorRule final : public LocalRule {
  private:
   [[nodiscard]] bool is_mine(int p) const { return updaters_[p] == table_.rank(); }
 
+  [[nodiscard]] at::Tensor in_own_memory(const at::Tensor& weights) const {
+    return parts_.shards_may_be_remote ? weights.clone() : weights;
+  }
+
   /// The parameters that travel together. All do, unless they only pass through the device on their way to
   /// the host.
   [[nodiscard]] std::vector<std::vector<int>> rounds_of(const std::vector<bool>& stepping) const {
@@ -133,7 +137,8 @@ class TensorRule final : public LocalRule {
       const ShardedTensor masters = parts_.masters.values(p);
       for (const OwnedSlice& slice : parameter.owned)
         sends.push_back({updaters_[p], parts_.gradients.piece(slice)});
-      for (const Run& run : masters.runs) sends.push_back({updaters_[p], View::of(masters.read(run))});
+      for (const Run& run : masters.runs)
+        sends.push_back({updaters_[p], View::of(in_own_memory(masters.read(run)))});
       if (!is_mine(p)) continue;
       for (at::Tensor* tensor : {&own.at(p).gradient, &own.at(p).weight}) {
         const at::Tensor flat =
@@ -164,9 +169,10 @@ class TensorRule final : public LocalRule {
                                   .to(parts_.kernels.device(), masters.layout.dtype),
                               sends);
       for (const Run& run : masters.runs) {
-        const at::Tensor piece = masters.read(run);  // the shard itself, unless the weights are 16-bit
+        // The shard itself, unless the weights are 16-bit.
+        const at::Tensor piece = in_own_memory(masters.read(run));
         receives.push_back({updaters_[p], View::of(piece)});
-        if (masters.layout.dtype != table_[p].dtype)
+        if (masters.layout.dtype != table_[p].dtype || parts_.shards_may_be_remote)
           writes.emplace_back([write = masters.write, run, piece] { write(run.begin, piece); });
       }
     }

@@ -29,6 +29,9 @@ class UpdateRule {
     Communicator& comm;
     Timeline& timeline;
     Offloader& offloader;
+    /// Since cards share memory in whole pages, a shard of the weights may lie on a peer's, which NCCL
+    /// refuses.
+    bool shards_may_be_remote;
   };
 
   struct Step {

@@ -50,6 +50,8 @@ void validate_timeout(double seconds) {
 }
 
 void validate(const Options& options) {
+  if (options.weights.empty() && !options.more_weights.empty())
+    throw std::invalid_argument("more_weights needs weights, the first of the sources.");
   if (options.stage < 1 || options.stage > kLastStage) {
     throw std::invalid_argument(text("stage must be 1, 2 or 3, not {}", options.stage));
   }

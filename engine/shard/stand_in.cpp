@@ -24,6 +24,10 @@ void edit_runs(const ShardedTensor& values, const Operation& edit) {
   }
 }
 
+bool StandInOwner::computes(Operation::Kind kind, const StandIn& stand_in) const {
+  return !stand_in.has_values() && kind != Operation::Kind::norm;
+}
+
 std::vector<at::Tensor> StandInOwner::compute(const Operation& operation,
                                               const std::vector<StandIn*>& stand_ins) {
   note_edit(operation, stand_ins);

@@ -42,7 +42,7 @@ class StandInOwner {
 
   /// May be collective.
   virtual ShardedTensor values_of(const StandIn& stand_in) = 0;
-  [[nodiscard]] virtual bool computes(Operation::Kind kind) const { return kind != Operation::Kind::norm; }
+  [[nodiscard]] virtual bool computes(Operation::Kind kind, const StandIn& stand_in) const;
   /// Returns the result for each stand-in, if the operation has one. By default it edits each run.
   virtual std::vector<at::Tensor> compute(const Operation& operation, const std::vector<StandIn*>& stand_ins);
 

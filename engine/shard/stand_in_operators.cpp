@@ -99,8 +99,9 @@ bool StandIn::answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   std::vector<Share> shares;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     StandIn* stand_in = of(operands[i]);
-    const bool computed = stand_in != nullptr && !stand_in->gathered_ && stand_in->owner_ != nullptr &&
-                          stand_in->owner_->computes(operation->kind) && stand_in->is_covered_by(operands[i]);
+    const bool computed = stand_in != nullptr && stand_in->owner_ != nullptr &&
+                          stand_in->owner_->computes(operation->kind, *stand_in) &&
+                          stand_in->is_covered_by(operands[i]);
     StandInOwner* owner = computed ? stand_in->owner_ : nullptr;
     auto share = std::ranges::find(shares, owner, &Share::owner);
     if (share == shares.end()) share = shares.insert(share, {owner});

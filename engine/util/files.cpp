@@ -42,6 +42,13 @@ File File::open(const fs::path& path) {
   return {path, std::move(fd), status.st_size};
 }
 
+// NOLINTNEXTLINE(readability-make-member-function-const): it changes the file
+void File::take_mode_of(const fs::path& other) {
+  // Some file systems have no permissions, and refuse this.
+  if (struct stat status{}; ::stat(other.c_str(), &status) == 0 && S_ISREG(status.st_mode))
+    ::fchmod(fd_.get(), status.st_mode & 0777);
+}
+
 void File::append(std::string_view bytes) {
   constexpr std::int64_t kFlushEvery = 8 << 20;
   while (!bytes.empty()) {
@@ -126,6 +133,7 @@ void replace_file(const fs::path& typed, const std::function<void(File&)>& write
   const fs::path temporary = hidden_beside(path, random_token());
   File file = File::create(temporary);
   try {
+    file.take_mode_of(path);
     write(file);
     file.commit();
     move_file(temporary, path);

@@ -25,6 +25,8 @@ class File {
   /// Refuses all but a regular file, or a link to one.
   static File open(const std::filesystem::path& path);
 
+  /// Takes the permissions of the file that it is to replace, if there is one.
+  void take_mode_of(const std::filesystem::path& other);
   void append(std::string_view bytes);
   /// Returns once the content is on the disk, and closes the file.
   void commit();

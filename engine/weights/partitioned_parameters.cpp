@@ -93,6 +93,7 @@ class PartitionedParameters final : public ParameterStore {
       staging_ = parts_.device.kernels->allocate(
           DType::byte, plan_.largest_bucket_bytes() / parts_.topology.sharers.size());
     finish_filling(plan_);
+    release_thawed();
   }
 
   std::vector<Item> take_frozen(std::vector<Item>& unmanaged, InitialValues& initial) override {
@@ -112,6 +113,7 @@ class PartitionedParameters final : public ParameterStore {
         frozen_[slice.parameter] = fill_frozen(items[slice.parameter], block, slice.offset, initial);
     }
     finish_filling(plan);
+    for (const Item& item : items) frozen_tensors_.push_back(item.tensor);
     return items;
   }
 
@@ -244,6 +246,23 @@ class PartitionedParameters final : public ParameterStore {
     if (cache_) cache_->set_capacity(capacity_);
   }
 
+  /// Frees each block of frozen weights that have all joined an optimizer, and so have moved to other blocks.
+  void release_thawed() {
+    const std::scoped_lock lock(services_->mutex);
+    std::map<int, bool> is_needed;
+    for (std::size_t f = 0; f < frozen_.size(); ++f) {
+      if (!frozen_[f]) continue;
+      const bool thawed = table_.index_of(frozen_tensors_[f]).has_value();
+      is_needed[frozen_[f]->block()] |= !thawed;
+      if (thawed) frozen_[f] = nullptr;
+    }
+    for (const auto& [block, needed] : is_needed) {
+      if (needed) continue;
+      if (cache_) cache_->remove(block);
+      blocks_[block] = {};
+    }
+  }
+
   /// Edits that outgrow the cache's size, as load_state_dict() makes them, wait in host memory.
   View allocate_private(std::int64_t bytes) {
     private_bytes_ += bytes;
@@ -254,7 +273,7 @@ class PartitionedParameters final : public ParameterStore {
   /// All ranks have made the same edits, so each stores its own part of them.
   void store_edits() {
     for (int b = 0; on_cpu_ && b < std::ssize(blocks_); ++b) {
-      if (!has_private_pages(blocks_[b].readable)) continue;
+      if (!blocks_[b].readable.defined() || !has_private_pages(blocks_[b].readable)) continue;
       // Where a page has no copy, both mappings show the same memory, and this changes nothing.
       blocks_[b].store(0, blocks_[b].readable);
       drop_private_pages(blocks_[b].readable);
@@ -286,7 +305,8 @@ class PartitionedParameters final : public ParameterStore {
   std::vector<SharedBlock> blocks_;
   std::vector<int> block_of_;                           ///< For each bucket.
   std::vector<std::shared_ptr<SharedWeight>> trained_;  ///< For each parameter. Null for an empty one.
-  std::vector<std::shared_ptr<SharedWeight>> frozen_;
+  std::vector<std::shared_ptr<SharedWeight>> frozen_;   ///< Null for one that has joined an optimizer.
+  std::vector<at::Tensor> frozen_tensors_;
   std::int64_t largest_block_ = 0;
   std::int64_t largest_bucket_ = 0;
   std::int64_t capacity_ = 0;

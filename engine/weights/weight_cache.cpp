@@ -8,7 +8,7 @@ void WeightCache::add(const View& block, int bucket, std::vector<kernels::Interv
 }
 
 std::shared_ptr<const WeightCache::Entry> WeightCache::acquire(int block) {
-  if (paused_ || copier_.mapper()->capturing()) return nullptr;
+  if (paused_ || !blocks_[block].shared.defined() || copier_.mapper()->capturing()) return nullptr;
   const bool moved_on = order_.use(block);
   if (!entries_.contains(block) && !fetch(block, 0)) return nullptr;
   std::shared_ptr<const Entry> entry = entries_.at(block);
@@ -57,7 +57,8 @@ void WeightCache::prefetch() {
   const std::span<const int> ahead = order_.ahead();
   for (std::size_t distance = 0; prefetches_ && distance < std::min(ahead.size(), kFurthest); ++distance) {
     const int block = ahead[distance];
-    if (entries_.contains(block) || blocks_[block].shared.count > capacity_) continue;
+    const View& shared = blocks_[block].shared;
+    if (entries_.contains(block) || !shared.defined() || shared.count > capacity_) continue;
     if (!fetch(block, distance)) return;
   }
 }
@@ -68,6 +69,11 @@ void WeightCache::drop(int block) {
   // The allocator gives the memory to compute at once, and a block that was never used may still be arriving.
   hand_to_compute(*dropped.mapped());
   used_ -= dropped.mapped()->memory.count;
+}
+
+void WeightCache::remove(int block) {
+  drop(block);
+  all_bytes_ -= std::exchange(blocks_[block].shared, {}).count;
 }
 
 void WeightCache::pause() {

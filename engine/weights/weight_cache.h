@@ -33,6 +33,8 @@ class WeightCache {
   void pause();
   /// Forgets a block whose values change.
   void drop(int block);
+  /// Forgets a block for good, and lets go of its memory.
+  void remove(int block);
   /// With `after_step`, starts to fetch what the next step needs first.
   void resume(bool after_step);
 

@@ -67,6 +67,14 @@ JobSettings settings_of(const WorldOptions& options, const Launch& launch) {
   validate_timeout(settings.timeout);
   settings.network_timeout =
       seconds_in("SHARDLINE_NETWORK_TIMEOUT", settings.network_timeout, Link::kLongestSilence);
+  if (const auto port = process_variable("SHARDLINE_HUB_PORT")) {
+    const char* end = port->data() + port->size();
+    if (std::from_chars(port->data(), end, settings.hub_port).ptr != end || settings.hub_port < 1 ||
+        settings.hub_port > 65535 || settings.hub_port == launch.port) {
+      throw std::invalid_argument(
+          text("SHARDLINE_HUB_PORT={} is not a port from 1 to 65535, other than MASTER_PORT", *port));
+    }
+  }
   return settings;
 }
 

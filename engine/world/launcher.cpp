@@ -82,6 +82,19 @@ class Reader {
       return claim("Open MPI", *rank, "OMPI_COMM_WORLD_SIZE", {"OMPI_COMM_WORLD_LOCAL_RANK"},
                    {"OMPI_COMM_WORLD_LOCAL_SIZE"});
     }
+    if (const auto rank = number({"MV2_COMM_WORLD_RANK"})) {
+      return claim("MVAPICH", *rank, "MV2_COMM_WORLD_SIZE", {"MV2_COMM_WORLD_LOCAL_RANK"},
+                   {"MV2_COMM_WORLD_LOCAL_SIZE"});
+    }
+    if (const auto rank = number({"FLUX_TASK_RANK"})) {
+      Claim flux = claim("Flux", *rank, "FLUX_JOB_SIZE", {"FLUX_TASK_LOCAL_ID"}, {});
+      if (environment_("FLUX_JOB_NNODES") == "1") flux.local_size = flux.size;
+      return flux;
+    }
+    if (const auto rank = number({"JSM_NAMESPACE_RANK"})) {
+      return claim("jsrun", *rank, "JSM_NAMESPACE_SIZE", {"JSM_NAMESPACE_LOCAL_RANK"},
+                   {"JSM_NAMESPACE_LOCAL_SIZE"});
+    }
     auto slurm = slurm_claim();
     if (const auto rank = number({"PALS_RANKID"}); rank && !slurm) return pals_claim(*rank);
     if (const auto rank = number({"PMI_RANK"})) {
@@ -169,6 +182,18 @@ class Reader {
   throw std::invalid_argument(text("{} contradicts {}. {}", one.quote, other.quote, fix));
 }
 
+/// LSF's blaunch and launchers that speak only PMIx number their tasks, and do not say how many there are.
+void require_not_one_of_many(const Reader& read) {
+  for (const auto& [name, first] : {std::pair("LSF_PM_TASKID", 1), {"PMIX_RANK", 0}}) {
+    const auto task = read.number({name});
+    if (!task || task->value <= first) continue;
+    throw std::invalid_argument(text(
+        "{} shows that this is one of several tasks, but nothing gives their number, so each would train "
+        "alone. Set RANK, WORLD_SIZE and MASTER_ADDR for each task, or start torchrun in each",
+        task->quote));
+  }
+}
+
 std::optional<Claim> innermost_claim(const Reader& read, bool under_torchrun) {
   const auto rank = read.number({"RANK"});
   auto outer = under_torchrun && rank ? std::nullopt : read.cluster_claim();
@@ -179,6 +204,7 @@ std::optional<Claim> innermost_claim(const Reader& read, bool under_torchrun) {
     if (size && !outer && size->value > 1) {
       throw std::invalid_argument(text("{} is set, but RANK is not. Set both or neither", size->quote));
     }
+    if (!outer) require_not_one_of_many(read);
     return outer;
   }
   Claim inner = read.claim(under_torchrun ? "torchrun" : "variables", *rank, "WORLD_SIZE", {"LOCAL_RANK"},
@@ -229,7 +255,7 @@ void find_port(const Environment& environment, const Reader& read, Launch& launc
   if (launch.launcher == "SLURM") {
     names = {"SLURM_JOB_ID", "SLURM_STEP_ID"};
   } else {
-    names = {"SLURM_JOB_ID", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE"};
+    names = {"SLURM_JOB_ID", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE", "LSB_JOBID", "FLUX_JOB_ID"};
   }
   std::uint32_t hash = 0;
   for (const char* name : names) {

@@ -76,7 +76,10 @@ class Rendezvous {
     const std::string host = !remote                   ? "127.0.0.1"
                              : launch_.address.empty() ? admission.first.host
                                                        : launch_.address;
-    auto link = std::make_unique<Link>(connect(host, admission.hub_port));
+    auto link = std::make_unique<Link>(connect(
+        host, admission.hub_port,
+        "The ranks met at MASTER_PORT, and this is the second port that they need. Set SHARDLINE_HUB_PORT "
+        "on rank 0 to one that the firewall or the Kubernetes service passes."));
     const std::string own_address = link->local_address();
     const std::string hub_address = link->peer_address();
     settings_.token = admission.session;
@@ -128,7 +131,12 @@ class Rendezvous {
 
   int start_hub(const Admission& admission) {
     settings_.token = admission.session;
-    hub_ = std::make_unique<Hub>(settings_, admission.one_machine);
+    try {
+      hub_ = std::make_unique<Hub>(settings_, admission.one_machine);
+    } catch (const std::system_error& error) {
+      refuse(text("rank 0 cannot listen on port {} ({}).\nSet SHARDLINE_HUB_PORT to a free port.",
+                  settings_.hub_port, error.code().message()));
+    }
     return hub_->port();
   }
 
@@ -142,7 +150,10 @@ class Rendezvous {
     if (options.isServer) {
       options.masterListenFd = store_socket().release();
     } else {
-      connect(launch_.address, launch_.port);  // unlike the store's own retries, this can be interrupted
+      // Unlike the store's own retries, this can be interrupted.
+      connect(launch_.address, launch_.port,
+              "Check that it has started, and that MASTER_ADDR and MASTER_PORT are the same on all ranks and "
+              "reachable from this host.");
     }
     const SigpipeBlock block;
     return c10::make_intrusive<c10d::TCPStore>(options.isServer ? "127.0.0.1" : launch_.address, options);
@@ -161,14 +172,12 @@ class Rendezvous {
     }
   }
 
-  Descriptor connect(const std::string& host, int port) {
+  Descriptor connect(const std::string& host, int port, std::string_view fix) {
     std::string why;
     Descriptor socket;
     if (!deadline_.wait([&] { return static_cast<bool>(socket = try_connect(host, port, why)); })) {
-      refuse(
-          text("rank 0 did not answer at {}:{} within {} s ({}).\nCheck that it has started, and "
-               "that MASTER_ADDR and MASTER_PORT are the same on all ranks and reachable from this host.",
-               host, port, settings_.timeout, why));
+      refuse(text("rank 0 did not answer at {}:{} within {} s ({}).\n{}", host, port, settings_.timeout, why,
+                  fix));
     }
     return socket;
   }

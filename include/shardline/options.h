@@ -56,6 +56,9 @@ struct Options {
   std::optional<Rule> rule{};
   /// Paths in the model of layers that are each rank's own. They train, and are never synchronised.
   std::vector<std::string> rank_local{};
+  /// Further sources after `weights`, such as trained layers for a base model. The last to hold a tensor
+  /// wins.
+  std::vector<std::filesystem::path> more_weights{};
 };
 
 struct BackwardOptions {

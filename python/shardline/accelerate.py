@@ -1,6 +1,7 @@
 """`Accelerator(stage=2)` in place of Accelerate's. Needs the `accelerate` extra."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ._engine import ShardedEngine
 from ._engine.options import precision_name
 from ._integrations.frameworks import TIMEOUT, importing, meet, take_engine_options, watched
 from ._integrations.life_cycle import LifeCycle, is_candidate, is_placed, is_trainable
-from ._integrations.prepared import Prepared, PreparedModel, engine_of
+from ._integrations.prepared import Prepared, PreparedModel, engine_of, release
 from ._world import init
 
 with importing("accelerate"):
@@ -64,11 +65,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
             )
         if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
             raise ValueError("shardline reduces the gradients itself. Remove DDP's communication hook.")
-        self._world = init(devices=self.device)
-        if self._world.size != self.num_processes:
+        world = init(devices=self.device)
+        if world.size != self.num_processes:
             raise ValueError(
-                f"The launcher started {self._world.size} ranks, but Accelerate sees {self.num_processes} on "
-                f"rank {self._world.rank}, and would give each all the data. Use torchrun or `accelerate "
+                f"The launcher started {world.size} ranks, but Accelerate sees {self.num_processes} on "
+                f"rank {world.rank}, and would give each all the data. Use torchrun or `accelerate "
                 "launch`, and without GPUs pass cpu=True, or use_cpu=True to TrainingArguments."
             )
         self._timeout: float = options["timeout"]
@@ -123,6 +124,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
         # In this mode Accelerate does all but add DDP: placement, autocast and compilation.
         ready = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not trains:
+            self._prepared.accompany(model)
             return ready
         wrapper = self._take(PreparedModel(model, self._ddp_options, ready))
         if self.distributed_type == DistributedType.NO:
@@ -144,7 +146,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
 
     def free_memory(self, *objects: Any) -> Any:
         self._wrappers = []
-        return super().free_memory(*objects)
+        for each in objects:
+            if isinstance(each, Optimizer):
+                release(_innermost(each))
+        released = super().free_memory(*objects)
+        gc.collect()  # Accelerate has collected before it let go of the optimizers
+        return released
 
     @staticmethod
     def trigger_sync_in_backward(model: nn.Module) -> Any:
@@ -154,7 +161,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
         raise ValueError("shardline cannot join uneven inputs. Keep even_batches=True, the default.")
 
     def _meet(self, place: str) -> None:
-        meet(self._world, self._timeout, place)
+        meet(init(), self._timeout, place)
 
     wait_for_everyone = watched(accelerate.Accelerator.wait_for_everyone)
     gather = watched(accelerate.Accelerator.gather)

@@ -1,5 +1,6 @@
 """`Fabric(strategy=ShardlineStrategy(stage=2))`. Needs the `lightning` extra."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,15 @@ with importing("lightning"):
 
 __all__ = ["ShardlineStrategy"]
 
-self_test("lightning", uses(DDPStrategy.__module__, "_setup_distributed", "_set_world_ranks", "_ddp_kwargs"))
+self_test(
+    "lightning",
+    uses(DDPStrategy.__module__, "_setup_distributed", "_set_world_ranks", "_ddp_kwargs")
+    | {
+        "Fabric sets up a scheduler too, as it does from 2.6 on": lambda: (
+            "scheduler" in inspect.signature(DDPStrategy.setup_module_and_optimizers).parameters
+        )
+    },
+)
 
 
 class ShardlineStrategy(Ranks, DDPStrategy):

@@ -1,17 +1,25 @@
 """`sharded(Trainer, stage=2)` in place of Transformers' Trainer. Needs the `transformers` extra."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from ._base.torch_internals import uncompiled
 from ._base.versions import self_test, uses
+from ._checkpoints import load_weights
 from ._engine import ShardedEngine
 from ._integrations.frameworks import ENGINE_OPTIONS, importing, take_engine_options
 from ._integrations.life_cycle import LifeCycle
 from ._integrations.prepared import PreparedModel
+from ._models.conventions import is_adapted, is_transformers
 from ._world import init
 
 with importing("transformers", "accelerate"):
     from transformers import Trainer, TrainerCallback
+    from transformers import trainer as trainer_module
+    from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.trainer_jit_checkpoint import CheckpointManager, JITCheckpointCallback
+    from transformers.utils.import_utils import is_sagemaker_dp_enabled, is_sagemaker_mp_enabled
 
     from .accelerate import Accelerator
 
@@ -24,7 +32,7 @@ self_test(
     | uses("transformers.trainer", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
     | uses("transformers.trainer", "is_model_parallel", "is_distributed_loading_by_transformers")
     | uses("transformers.trainer_jit_checkpoint", "_enable_checkpoint", "execute_jit_checkpoint")
-    | uses("transformers.modeling_utils", "_init_weights", "_keys_to_ignore_on_load_unexpected"),
+    | uses("transformers.trainer", "_load_best_model", "_push_from_checkpoint", "upload_folder"),
 )
 
 Kind = TypeVar("Kind", bound=Trainer)
@@ -61,6 +69,11 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
     model_wrapped: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if is_sagemaker_dp_enabled() or is_sagemaker_mp_enabled():
+            raise ValueError(
+                "shardline takes DDP's place, and cannot be combined with SageMaker's smdistributed. "
+                'Start the job with distribution={"torch_distributed": {"enabled": True}}.'
+            )
         super().__init__(*args, **kwargs)
         if self.args.n_gpu > 1 or self.is_model_parallel or self.is_distributed_loading_by_transformers:
             raise ValueError(
@@ -96,17 +109,48 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
             self._life_cycle.fill(self.model, self.accelerator._ddp_options)
         return super().evaluation_loop(*args, **kwargs)
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluation calls the bare model, which may be in 16 bits. Metrics need the labels unrounded."""
+        if self.engine is not None and isinstance(inputs, Mapping):
+            features = {name: value for name, value in inputs.items() if name not in self.label_names}
+            inputs = {**inputs, **self.engine.place(features)}
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        module: Any = trainer_module
+        client = module.hf_api
+        module.hf_api = lambda: _ReplacingShards(client())
+        try:
+            super()._push_from_checkpoint(*args, **kwargs)
+        finally:
+            module.hf_api = client
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._life_cycle.restore(self.model, self.accelerator._ddp_options)
-        super()._load_from_checkpoint(*args, **kwargs)
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        self._load_converted(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._load_converted(self.state.best_model_checkpoint)
+
+    def _load_converted(self, folder: Any) -> None:
+        """save_pretrained renames and splits some models' tensors, which the Trainer then skips."""
+        model: Any = uncompiled(self.model)
+        if (
+            is_transformers(model)
+            and not is_adapted(model)
+            and get_model_conversion_mapping(model, add_legacy=False)
+        ):
+            load_weights(model, Path(folder), strict=False)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         options = take_engine_options(dict(self._engine_options), {}, self.args.ddp_timeout)
         # The Trainer has no way to name another class, and a subclass may have made its own.
         made = type(self.accelerator)
-        bases = (Accelerator,) if issubclass(Accelerator, made) else (Accelerator, made)
-        self.accelerator.__class__ = type(made.__name__, bases, {})
+        is_plain = issubclass(Accelerator, made)
+        self.accelerator.__class__ = Accelerator if is_plain else type(made.__name__, (Accelerator, made), {})
         self.accelerator._start_sharding(
             options, self._gathers_state or self.args.save_on_each_node, fills=False
         )
@@ -133,6 +177,17 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
             super()._load_optimizer_and_scheduler(checkpoint)
         if skipped and checkpoint is not None:
             self.accelerator._load_shards(checkpoint)
+
+
+class _ReplacingShards:
+    """The hub's client. Each save names its shards anew, so an upload must delete those of the last one."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def upload_folder(self, **options: Any) -> Any:
+        stale = {"delete_patterns": ["shardline*/shardline-*"]} if options.get("path_in_repo") else {}
+        return self._client.upload_folder(**stale | options)
 
 
 class _AgreeOnPreemption(TrainerCallback):

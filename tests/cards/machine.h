@@ -28,7 +28,7 @@ struct Counts {
   Counter mixed_copies;  ///< Of a range that lies on several cards.
   Counter host_waits;
   Counter collectives;
-  Counter unsafe_aborts;  ///< Of a communicator that another thread was inside.
+  Counter unsafe_aborts;       ///< Of a communicator that another thread was inside.
   Counter connections;         ///< NCCL makes them, and allocates, at a collective's first use.
   Counter launch_threads;      ///< A non-blocking communicator starts one for each launch.
   Counter unordered_launches;  ///< NCCL had not found NCCL_LAUNCH_ORDER_IMPLICIT when it looked.

@@ -116,8 +116,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
     require_aligned(bytes, "the size is no multiple of the granularity");
     const Trailer trailer{home_at(properties->location),
                           (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0};
-    require(!trailer.shareable || properties->location.type != CU_MEM_LOCATION_TYPE_HOST, cudaErrorInvalidValue,
-            "host memory without a NUMA node cannot be shared");
+    require(!trailer.shareable || properties->location.type != CU_MEM_LOCATION_TYPE_HOST,
+            cudaErrorInvalidValue, "host memory without a NUMA node cannot be shared");
     Descriptor made(::memfd_create("stand-in card", MFD_CLOEXEC));
     const int file = made.get();
     require(::pwrite(file, &trailer, sizeof trailer, static_cast<off_t>(bytes)) > 0,
@@ -212,9 +212,11 @@ CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAcces
                         std::size_t count) {
   return driver(__func__, [&](Mappings&) {
     for (const CUmemAccessDesc& right : std::span(rights, count)) {
-      if (right.location.type != CU_MEM_LOCATION_TYPE_DEVICE) {  // allowed, but the host still cannot touch it
+      if (right.location.type !=
+          CU_MEM_LOCATION_TYPE_DEVICE) {  // allowed, but the host still cannot touch it
         edit_regions(pointer(address), bytes, [](const Region& region) {
-          return require(region.home == kHost, cudaErrorInvalidValue, "the CPU cannot map a card's memory"), false;
+          return require(region.home == kHost, cudaErrorInvalidValue, "the CPU cannot map a card's memory"),
+                 false;
         });
         continue;
       }

@@ -246,7 +246,8 @@ cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaHostUnregister(void* address) {
-  return runtime(__func__, [&] { remove(address, Region::Kind::registered, cudaErrorHostMemoryNotRegistered); });
+  return runtime(__func__,
+                 [&] { remove(address, Region::Kind::registered, cudaErrorHostMemoryNotRegistered); });
 }
 
 cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {

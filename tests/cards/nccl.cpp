@@ -232,7 +232,8 @@ void launch(ncclComm_t comm, Launch& launch) {
   if (!std::exchange(comm->connecting, false) || !comm->blocking) return;
   // Connecting holds up the host until the peers have made the same call.
   comm->entered = true;
-  while (ended.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready && !mesh->mistake()) continue;
+  while (ended.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready && !mesh->mistake())
+    continue;
   comm->entered = false;
   require(!mesh->aborted(), ncclInvalidUsage, "the communicator was stopped while it connected");
 }

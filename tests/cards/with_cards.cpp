@@ -62,6 +62,9 @@ void put_first(const char* variable, const std::string& entry) {
   // No compiled kernel can run. Transformers would download some, and Triton can interpret its own.
   ::setenv("USE_HUB_KERNELS", "NO", 0);
   ::setenv("TRITON_INTERPRET", "1", 0);
+  // Libraries ask for CUDA as they are imported. Unless NVML answers, no rank that is forked later could use
+  // it.
+  ::setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1", 0);
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);

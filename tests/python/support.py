@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import os
 import signal
 import socket
@@ -50,6 +51,7 @@ def _be_rank(rank, size, store, body, joining):
     status = 1
     try:
         signal.alarm(600)
+        gc.freeze()  # or each collection would copy the pages of all that the parent has imported
         torch.set_num_threads(1)
         torch.backends.cudnn.allow_tf32 = False
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": store.getsockname()[1]}

@@ -1,14 +1,18 @@
 """Accelerate and Fabric, each beside its own DDP."""
 
 import copy
+import gc
 import os
+import pickle
 import sys
 import time
+import weakref
 
 import accelerate
 import lightning
 import pytest
 import torch
+from accelerate.local_sgd import LocalSGD
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -130,6 +134,7 @@ def test_models_and_optimizers_may_be_prepared_in_any_grouping(optimizers, recwa
     assert optimizers != "one" or len(sharding.engine.module) == 2
 
 
+@pytest.mark.cpu
 @on_ranks(1)
 def test_a_single_process_gets_its_own_model_back():
     del os.environ["LOCAL_RANK"]
@@ -205,6 +210,34 @@ def test_the_profiler_the_guard_and_named_faults_work_through_it(framework):
     with ending_in(shardline.RankError, "rank 1 stalled"):
         time.sleep(4 * engine.world.rank)
         barrier()
+
+
+@on_ranks(2)
+def test_local_sgd_is_refused_before_it_steps():
+    made = accelerator({})
+    model, optimizer = made.prepare(net := mlp(), adamw(net))
+    before = copy.deepcopy(net)
+    with pytest.raises(shardline.Error, match="LocalSGD"), LocalSGD(made, model, 2):
+        made.backward(squared(model, made.process_index, 0))
+        optimizer.step()
+    assert_same_weights(net, before, 0)
+
+
+@on_ranks(2)
+def test_an_accelerator_is_pickled_and_frees_its_engine():
+    gc.disable()
+    made = accelerator({"stage": 3})
+    for passes_them in (True, False):
+        net = mlp()
+        model, optimizer = made.prepare(net, adamw(net))
+        copied, engine = pickle.loads(pickle.dumps(made)), weakref.ref(made.engine)
+        assert copied.engine is None and copied.gather(torch.ones(1, device=made.device)).tolist() == [1, 1]
+        if passes_them:
+            model, optimizer = made.free_memory(model, optimizer)
+        else:
+            del model, optimizer
+            made.free_memory()
+        assert engine() is None
 
 
 @pytest.mark.cpu

@@ -72,12 +72,13 @@ def test_out_of_memory_in_a_plain_loop_tells_both_ranks_the_way_out(tmp_path):
         model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
         engine = shardline.ShardedEngine(model, torch.optim.AdamW(model.parameters()), bucket_bytes="1MiB")
         model(torch.ones(1 + 20_000 * engine.world.rank, 512, device="cuda")).sum().backward()
+        engine.step()
         """
     (script := tmp_path / "train.py").write_text(textwrap.dedent(program))
     result = run(WITH_CARDS, "--memory=128MB", *torchrun(2), "--monitor-interval=3", script, check=False)
     for start in ("rank1]: torch.OutOfMemoryError", "RankError on rank 0: rank 1"):
         message = result.stderr[result.stderr.index(start) :][:2500]
-        assert re.search(r'(?s)shardline holds .* on cuda:1.*offload="optimizer"', message)
+        assert re.search(r"(?s)shardline holds .* on cuda:1.*To need less, try .*offload=", message)
     assert "Import shardline first" in result.stderr
 
 

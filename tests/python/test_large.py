@@ -139,8 +139,9 @@ def test_a_meta_model_is_filled_from_a_folder_with_ties_buffers_and_new_adapters
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm", "down_proj"])
         model = peft.get_peft_model(llama(), config)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
-    with pytest.raises(shardline.PlacementError, match=r"lora_A.* on meta, and not in .*\nPass init"):
+    with pytest.raises(shardline.PlacementError, match=r"lora_A.* on meta, and not in .*\nIf it has been"):
         shardline.ShardedEngine(model, optimizer, 3, weights=tmp_path)
+    warnings.filterwarnings("ignore", r"init gives new values to .*q_proj\.lora_A.*q_proj\.lora_B")
     engine = shardline.ShardedEngine(model, optimizer, 3, weights=tmp_path, init=True)
     engine.backward(loss := language_loss(engine, 0, 0))
     torch.testing.assert_close(loss.cpu(), language_loss(source, 0, 0))

@@ -14,7 +14,7 @@ import shardline
 import test_accelerate
 import test_trainer
 from shardline.lightning import ShardlineStrategy
-from support import adamw, assert_same_weights, batch, mlp, on_ranks, squared, wrap
+from support import ON_GPU, adamw, assert_same_weights, batch, mlp, on_ranks, squared, wrap
 from test_accelerate import accelerator, fabric, own_mlp
 from test_lightning import Model, data, fitted, trainer
 from test_trainer import assert_same_run, llama, ours, trained
@@ -118,13 +118,15 @@ def test_the_trainer_applies_weights_once_and_before_evaluation_or_a_checkpoint(
     called = test_trainer.trainer(kind, tmp_path, on_meta(llama)).model(**ids).logits
     torch.testing.assert_close(called, llama(7).to(called.device)(**ids).logits)
 
-    arguments = TrainingArguments(tmp_path / "c", **test_trainer.ARGUMENTS | {"save_strategy": "no"})
+    # llama() seeds torch, which would change the order of the data.
+    arguments = TrainingArguments(tmp_path / "c", data_seed=42, save_strategy="no", **test_trainer.ARGUMENTS)
     anew = kind(args=arguments, model_init=lambda: on_meta(llama), train_dataset=test_trainer.DATA)
     for _ in range(2):
         anew.train()
         assert_same_weights(anew.model, plain.model)
 
 
+@pytest.mark.both
 @on_ranks(2)
 def test_a_lora_base_stays_partitioned_and_resumes_from_meta(tmp_path):
     def adapted(base):
@@ -138,7 +140,8 @@ def test_a_lora_base_stays_partitioned_and_resumes_from_meta(tmp_path):
     empty = on_meta(lambda: adapted(llama(0, 4096)))
     resumed = trained(kind, tmp_path / "b", empty, resume=tmp_path / "checkpoint-2", learning_rate=0.1)
     assert_same_weights(resumed.model, whole.model, 0)
-    assert max(share_held(whole.engine), share_held(resumed.engine)) < 0.6
+    # A card's page is larger than this model.
+    assert ON_GPU or max(share_held(whole.engine), share_held(resumed.engine)) < 0.6
 
 
 def steps_of(framework, **options):

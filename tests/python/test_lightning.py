@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import shardline
+import shardline.pytorch_lightning
 from shardline.lightning import ShardlineStrategy
 from support import (
     ACCELERATOR,
@@ -308,9 +309,10 @@ def test_load_weights_and_the_command_take_a_ckpts_path(tmp_path):
     torch.testing.assert_close(
         load_file(tmp_path / "model.safetensors"), dict(model.state_dict()), check_device=False
     )
-    shutil.copy(tmp_path / "weights.ckpt", saver.best_model_path)
-    with pytest.raises(shardline.CheckpointError, match=r"from torch\.save"):
-        shardline.load_weights(read, saver.best_model_path)
+    # The folder beside it now belongs to another file, so it is not read.
+    torch.save({"state_dict": Model(2).state_dict()}, saver.best_model_path)
+    shardline.load_weights(read, saver.best_model_path)
+    assert_same_weights(read, Model(2), 0)
 
 
 @on_ranks(2)
@@ -353,6 +355,12 @@ def test_slurms_signal_saves_after_the_next_step_and_requeues(tmp_path):
     assert torch.load(tmp_path / "hpc_ckpt_1.ckpt")["global_step"] == 2
     requeued = fitted("shardline", Model(1), 1, max_steps=2, **options)
     assert_same_weights(requeued, fitted("ddp", max_steps=2))
+
+    # Folders whose files are gone, as after a save that was cut short, or `rm *.ckpt`.
+    shardline.init().run_once((tmp_path / "hpc_ckpt_2.ckpt.shards").mkdir)
+    assert_same_weights(fitted("shardline", Model(1), 1, max_steps=2, **options), requeued, 0)
+    shardline.init().run_once((tmp_path / "hpc_ckpt_1.ckpt").unlink)
+    assert_same_weights(fitted("shardline", Model(1), 1, **options), fitted("ddp", Model(1), 1))
 
 
 @on_ranks(2)

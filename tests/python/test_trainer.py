@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from unittest import mock
 
 import datasets
 import peft
@@ -11,8 +12,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from transformers import LlamaConfig, LlamaForCausalLM, Seq2SeqTrainer, Trainer, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DistillationConfig, DistillationTrainer, DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import shardline
 from shardline.transformers import sharded
@@ -162,7 +164,45 @@ def test_lora_matches_resumes_and_saves_no_frozen_weights(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("kind", "config"), [(SFTTrainer, SFTConfig), (DPOTrainer, DPOConfig)])
+@on_ranks(2)
+def test_evaluation_in_16_bits_casts_the_features_and_keeps_the_labels(tmp_path):
+    def job(kind):
+        torch.manual_seed(0)
+        sizes = {"d_model": 16, "num_mel_bins": 4, "max_source_positions": 4, "encoder_ffn_dim": 8}
+        config = transformers.WhisperConfig(
+            **sizes, encoder_layers=1, encoder_attention_heads=2, num_labels=2
+        )
+        model = transformers.WhisperForAudioClassification(config)
+        data = [{"input_features": torch.randn(4, 8), "labels": index % 2} for index in range(8)]
+        arguments = transformers.TrainingArguments(tmp_path, **ARGUMENTS | {"save_strategy": "no"})
+        (made := kind(model, arguments, train_dataset=data)).train()
+        return made.predict(data)
+
+    actual, expected = job(ours(precision="bf16")), job(Trainer)
+    assert actual.predictions == pytest.approx(expected.predictions, abs=5e-3)
+    assert actual.label_ids.tolist() == expected.label_ids.tolist()
+
+
+@on_ranks(1)
+def test_a_pushed_checkpoint_deletes_the_shards_of_the_last_one(tmp_path):
+    made = trained(ours(), tmp_path, hub_strategy="checkpoint")
+    made.push_in_progress = None
+    with mock.patch("transformers.trainer.hf_api") as client:
+        made._push_from_checkpoint(str(tmp_path / "checkpoint-4"))
+    model, checkpoint = (call.kwargs for call in client().upload_folder.call_args_list)
+    earlier = [
+        str(file.relative_to(tmp_path / "checkpoint-2")) for file in tmp_path.glob("checkpoint-2/**/*.*")
+    ]
+    deleted = filter_repo_objects(earlier, allow_patterns=checkpoint["delete_patterns"])
+    assert [name.rpartition("/")[2] for name in deleted] == ["rank-00000.safetensors"]
+    assert "delete_patterns" not in model
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [(SFTTrainer, SFTConfig), (DPOTrainer, DPOConfig), (DistillationTrainer, DistillationConfig)],
+)
+@pytest.mark.cpu  # on cards, TRL takes Triton kernels that the interpreter cannot run
 @on_ranks(2)
 def test_trls_trainers_match_their_ddp(tmp_path, kind, config):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(64)}, "0"))
@@ -170,13 +210,16 @@ def test_trls_trainers_match_their_ddp(tmp_path, kind, config):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
     texts = [" ".join(map(str, row[: 3 + index % 5].tolist())) + " " for index, row in enumerate(ROWS)]
     columns = {"prompt": texts[:16], "chosen": texts[16:32], "rejected": texts[32:]}
-    data = datasets.Dataset.from_dict(columns if kind is DPOTrainer else {"text": texts})
+    columns = {SFTTrainer: {"text": texts}, DPOTrainer: columns}.get(kind, {"prompt": texts})
+    data = datasets.Dataset.from_dict(columns)
+    short = {"max_completion_length": 2, "max_steps": 2} if kind is DistillationTrainer else {}
 
     def job(kind, folder):
-        reference = {"ref_model": llama(1)} if config is DPOConfig else {}
+        role = {DPOConfig: "ref_model", DistillationConfig: "teacher_model"}.get(config)
+        reference = {role: llama(1)} if role else {}
         made = kind(
             llama(),
-            args=config(folder, **ARGUMENTS),
+            args=config(folder, **ARGUMENTS | short),
             train_dataset=data,
             processing_class=tokenizer,
             **reference,
@@ -225,6 +268,11 @@ def test_the_profiler_the_guard_and_named_faults_work_through_it(tmp_path):
 
 
 def test_mistakes_in_the_one_line_are_named():
+    with (
+        mock.patch("shardline.transformers.is_sagemaker_dp_enabled", return_value=True),
+        pytest.raises(ValueError, match="SageMaker's smdistributed"),
+    ):
+        ours()(llama())
     for mistake, kind, phrase in (
         (lambda: sharded(llama()), TypeError, "takes Trainer or a subclass"),
         (lambda: sharded(Trainer, stag=2), TypeError, "stag is no option"),
@@ -237,7 +285,7 @@ def test_mistakes_in_the_one_line_are_named():
 def test_the_lora_example_trains_an_adapter_for_a_pretrained_model(tmp_path):
     example = [ROOT / "examples/lora.py", ROOT / "LICENSE", "--steps=2", "--batch=1", "--context=16"]
     run(*torchrun(2), *example, "--stage=3", "--offload=all", "--output", tmp_path)
-    adapter = peft.load_peft_weights(tmp_path)
+    adapter = peft.load_peft_weights(tmp_path, "cpu")
     assert len(adapter) == 12 and all(weight.any() for weight in adapter.values())
 
 

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import copy
 import gc
@@ -18,6 +19,7 @@ from support import (
     assert_matches_one_process,
     assert_same_weights,
     batch,
+    ending_in,
     mlp,
     on_ranks,
     plain_step,
@@ -244,3 +246,27 @@ def test_run_once_and_torch_distributed_are_ready():
     total = batch(0, 0) * (1 + world.rank)
     torch.distributed.all_reduce(total)
     torch.testing.assert_close(total, 3 * batch(0, 0))
+
+
+@pytest.mark.cpu
+@on_ranks(3)
+def test_a_deep_copy_waits_for_the_gathers():
+    engine = wrap(model := mlp(), overlap="full")
+    state = model.state_dict()
+    for step in range(20):
+        train(engine, [step])
+        torch.testing.assert_close(copy.deepcopy(state), engine.master_weights(), atol=0, rtol=0)
+
+
+@pytest.mark.cpu
+@on_ranks(2)
+def test_two_engines_on_two_threads_end():
+    def work(engine):
+        with pytest.raises(shardline.RankError, match=r"another thread|another engine|same calls|same order"):
+            for step in range(1000):
+                train(engine, [step])
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(work, [wrap(mlp(), timeout=5), wrap(mlp(), timeout=5)]))
+    with ending_in(shardline.RankError, "rank"):
+        shardline.init().barrier()

@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses, and a self-test of what it assumes of them."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection
 from types import CellType
@@ -90,6 +91,20 @@ def has_compiled() -> bool:
 def before_compiling(callback: Callable[[Any], None]) -> None:
     if callback not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(callback)
+
+
+@functools.cache
+def before_copying_storages(callback: Callable[[torch.Tensor], None]) -> None:
+    """deepcopy() copies a storage, and neither an operator nor the callback on pointers shows that."""
+    copy = torch.UntypedStorage.copy_
+
+    @functools.wraps(copy)
+    def copy_(self: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(source, torch.UntypedStorage) and source.device.type != "meta":
+            callback(torch.empty(0, dtype=torch.uint8, device=source.device).set_(source))
+        return copy(self, source, *args, **kwargs)
+
+    torch.UntypedStorage.copy_ = copy_  # type: ignore[method-assign]
 
 
 def _modules_keep_their_tables() -> bool:

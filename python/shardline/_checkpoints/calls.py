@@ -1,5 +1,6 @@
 """The calls that save and load, and the Python values that travel with the tensors."""
 
+import pathlib
 import threading
 import warnings
 from collections.abc import Mapping
@@ -12,7 +13,8 @@ from .. import _core
 from .._base import values
 from .._base.arguments import byte_count
 from .._models.adapter import ModelAdapter, overrides
-from .._models.conventions import config_files, renamer
+from .._models.conventions import config_files
+from .._models.sources import open_for, refusal_for
 from .._world import World
 
 Path = str | PathLike[str]
@@ -100,14 +102,21 @@ class CheckpointCalls:
 
 
 def load_weights(model: nn.Module, source: Path, strict: bool = True) -> IncompatibleKeys:
-    """Copies weights into `model` from a checkpoint, a .safetensors file, an index or a model's folder.
+    """Copies weights into `model` from a checkpoint, a model's files or folder, or a hub id.
 
     Local, and needs no engine. Nothing changes unless every name and shape fits. With `strict=False`
     the names that match are loaded, and the others returned.
     """
     adapter = ModelAdapter(model)
     modules = adapter.with_extra_state()
-    request = _core.WeightsRequest(bool(strict), renamer(model), list(modules))
+    if isinstance(source, (list, tuple)):
+        raise TypeError("load_weights takes one source. Call it for each, with strict=False.")
+    path = source if isinstance(source, str) else pathlib.Path(source)
+    try:
+        state = open_for(model, path, False, False)
+    except Exception as error:
+        raise _core.CheckpointError(f"CheckpointError: {refusal_for(path, error)}") from error
+    request = _core.WeightsRequest(bool(strict), lambda: state, list(modules))
     loaded = _core.load_weights(adapter, source, request)
     _restore_module_states(modules, loaded.module_states, source, warn=strict)
     return IncompatibleKeys(loaded.missing_keys, loaded.unexpected_keys)

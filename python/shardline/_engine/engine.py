@@ -13,12 +13,18 @@ from torch.optim import Optimizer
 
 from .. import _core, _world
 from .._base.arguments import byte_count, whole_number
-from .._base.torch_internals import before_compiling, has_compiled, pass_higher_order_operators
+from .._base.torch_internals import (
+    before_compiling,
+    before_copying_storages,
+    has_compiled,
+    pass_higher_order_operators,
+)
 from .._checkpoints import CheckpointCalls, Path
 from .._models.batch import map_tensors
-from .._models.initial import Init, WrappedModel, initializer_for
+from .._models.initial import Init
 from .._optimizers.adapter import OptimizerAdapter
 from .._optimizers.takeover import Takeover
+from . import filling
 from .options import engine_options, offload_name, precision_name, rule_names
 from .profile import Profile
 
@@ -51,7 +57,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         reduce_in_fp32: bool = False,
         offload: Offload = None,
         cache_bytes: int | str | None = None,
-        weights: Path | None = None,
+        weights: Path | Sequence[Path] | None = None,
         init: bool | Init | None = None,
         rule: str | Sequence[str | None] | None = None,
         rank_local: Iterable[str | nn.Module | Tensor] | None = (),
@@ -84,17 +90,18 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             reduce_in_fp32=reduce_in_fp32,
             offload=offload,
             cache_bytes=cache_bytes,
-            weights=weights,
         )
-        options.init = initializer_for(model, init, by_default=options.shards_weights and weights is None)
+        self._model_adapter = filling.prepare(model, self.optimizers, options, weights, init)
         pass_higher_order_operators()
+        if options.overlap == "full":
+            before_copying_storages(_core.before_reading)
         self._ignored, self._rank_local = options.ignore, options.rank_local
         self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
-        self._model_adapter = WrappedModel(model)
         updates_on = self.world.device if options.offload == "none" else torch.device("cpu")
         rules = zip(self.optimizers, rule_names(rule, len(self.optimizers)), strict=True)
         self._optimizer_adapters = [OptimizerAdapter(each, updates_on, name) for each, name in rules]
         self._core = _core.Engine(self._model_adapter, self._optimizer_adapters, self.world._core, options)
+        self._stands_for_ddp = False
         self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
         for index, each in enumerate(self.optimizers):
             Takeover(each, self, index)
@@ -165,6 +172,12 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         self, index: int, arguments: tuple[tuple[Any, ...], dict[str, Any]], unscaled: bool
     ) -> None:
         """Runs inside an optimizer's `step()`, so that its hooks and schedulers see a step."""
+        if self._stands_for_ddp and not self._core.last and self.world.size > 1:
+            raise _core.Error(
+                f"step() on rank {self.world.rank} came inside no_sync(), as under LocalSGD. DDP would step "
+                "each rank on its own gradients, but here the ranks share one set of weights. Remove "
+                "LocalSGD, or step after no_sync() has ended."
+            )
         self._optimizer_adapters[index].arguments = arguments
         if not self._joint_steps:
             self._core.step(index, unscaled)
@@ -231,20 +244,21 @@ class _JointStep:
     result: _core.StepResult | None = None
 
 
-def hold(model: nn.Module, init: bool | Init | None = None, **given: Any) -> _core.Engine:
+def hold(
+    model: nn.Module, weights: Any = None, init: bool | Init | None = None, **given: Any
+) -> _core.Engine:
     """Collective. Gives the model the values and the place that ShardedEngine would, and trains nothing.
 
     The weights outlive the result, which keeps stage 3's cache and no reference to the model.
     """
     options = engine_options(model, **given)
-    by_default = options.shards_weights and given.get("weights") is None
-    options.init = initializer_for(model, init, by_default)
+    adapter = filling.prepare(model, [], options, weights, init)
     pass_higher_order_operators()
     # Of the weights that are in no optimizer, only the frozen ones are partitioned.
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.requires_grad_(False)
     try:
-        core = _core.Engine(_adapter := WrappedModel(model), [], _world.init()._core, options)
+        core = _core.Engine(adapter, [], _world.init()._core, options)
     finally:
         for parameter in trainable:
             parameter.requires_grad_()
@@ -331,5 +345,5 @@ def estimate(
         offload_name(offload),
         byte_count("cache_bytes", cache_bytes),
         whole_number("ranks_per_host", ranks_per_host),
-        _world.joined_on_cpu(),
+        _world.joined_device() == torch.device("cpu"),
     )

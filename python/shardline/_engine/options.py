@@ -1,6 +1,5 @@
 """The engine's options, from the forms in which people write them."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -33,14 +32,6 @@ def rule_names(value: Any, count: int) -> list[str | None]:
             f"rule has {len(rules)} entries for {count} optimizers. Pass one for each, or one name."
         )
     return [None if rule is None else str(rule).strip().lower().replace("_", " ") for rule in rules]
-
-
-def _path(value: Any) -> Any:
-    if not isinstance(value, (str, os.PathLike)) or value == "":
-        raise ValueError(
-            f"weights must be the path of a file or a folder, not {type(value).__name__} {value!r:.40}"
-        )
-    return value
 
 
 def ignored_paths(
@@ -78,7 +69,6 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "reduce_in_fp32": lambda _, value: bool(value),
         "offload": lambda _, value: offload_name(value),
         "cache_bytes": byte_count,
-        "weights": lambda _, value: "" if value is None else _path(value),
     }
     for name, value in given.items():
         setattr(options, name, readers[name](name, value))

@@ -19,6 +19,7 @@ from .. import _core
 from .._base.torch_internals import ignore_in_ddp, ignored_by_ddp, pre_hooks_of
 from .._checkpoints import load_weights
 from .._engine import ShardedEngine, hold
+from .._engine.filling import source_list
 from .._engine.options import ignored_paths
 from .._world import init
 
@@ -115,7 +116,8 @@ class LifeCycle:
                     State.FILLED, holder=holder if options.get("stage") == 3 else None, local=local
                 )
             elif weights is not None:
-                load_weights(model, weights, strict=False)
+                for source in source_list(weights):
+                    load_weights(model, source, strict=False)
 
     def restore(self, model: nn.Module, ddp: Mapping[str, Any]) -> None:
         """Collective. Before a checkpoint is loaded, which needs memory, and must come after `weights`."""
@@ -142,13 +144,16 @@ class LifeCycle:
     def mark(self, model: nn.Module) -> None:
         """The model has values that come from `weights`, or from training that started there."""
         if self.weights is not None:
-            vars(model)[_SOURCE], self.weights = os.path.abspath(self.weights), None
+            vars(model)[_SOURCE], self.weights = self._source_name(), None
 
     def _weights_for(self, models: Sequence[nn.Module]) -> Any:
-        if not isinstance(self.weights, (str, os.PathLike)):
-            return self.weights  # the engine says what is wrong with anything but None
         had = {vars(module).get(_SOURCE) for model in models for module in model.modules()}
-        return None if os.path.abspath(self.weights) in had else self.weights
+        return None if self._source_name() in had else self.weights
+
+    def _source_name(self) -> str:
+        return "\n".join(
+            os.path.abspath(each) if os.path.exists(each) else str(each) for each in source_list(self.weights)
+        )
 
     @contextlib.contextmanager
     def _starting(self, models: Sequence[nn.Module], companion: bool = False) -> Iterator[Any]:

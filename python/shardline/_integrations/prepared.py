@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .._engine import ShardedEngine, _call, _Guarded
 from .._models.batch import map_tensors
-from .._world import init
+from .._world import joined_device
 from .life_cycle import LifeCycle, is_candidate, is_trainable, make_whole
 
 #: The attribute of an optimizer that keeps its engine alive.
@@ -39,6 +39,7 @@ class PreparedModel(DistributedDataParallel):
 
     def attach(self, engine: ShardedEngine) -> None:
         vars(self).update(engine=engine, _replicated=None)
+        engine._stands_for_ddp = True
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -110,13 +111,22 @@ class PreparedModel(DistributedDataParallel):
 @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _moved(inputs: Any) -> Any:
     """DDP moves a model's inputs to its GPU."""
-    device = init().device
-    return inputs if device.type == "cpu" else map_tensors(inputs, lambda tensor, _: tensor.to(device))
+    device = joined_device()
+    return (
+        inputs
+        if device is None or device.type == "cpu"
+        else map_tensors(inputs, lambda tensor, _: tensor.to(device))
+    )
 
 
 def engine_of(optimizer: Optimizer) -> ShardedEngine | None:
     engine: ShardedEngine | None = vars(optimizer).get(_ENGINE)
     return engine
+
+
+def release(optimizer: Optimizer) -> None:
+    """The engine and its optimizer hold each other, so otherwise only the collector would free them."""
+    vars(optimizer).pop(_ENGINE, None)
 
 
 def _parameters(optimizer: Optimizer) -> set[Tensor]:
@@ -132,6 +142,23 @@ class Prepared:
         self._models: weakref.WeakKeyDictionary[PreparedModel, None] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._newest: weakref.ref[ShardedEngine] | None = None
+        self._companions: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no engines."""
+        return Prepared, (self._life_cycle,)
+
+    def accompany(self, model: nn.Module) -> None:
+        """For a model that is only evaluated, such as a teacher, whose weights may still reach the loss."""
+        self._companions.add(model)
+        for engine in filter(None, map(engine_of, self._optimizers)):
+            self._excuse_companions(engine)
+
+    def _excuse_companions(self, engine: ShardedEngine) -> None:
+        others = {parameter for model in self._companions for parameter in model.parameters()}
+        for parameter in others - set(engine.parameters()):
+            if parameter.requires_grad:
+                engine.ignore(parameter)
 
     @property
     def engine(self) -> ShardedEngine | None:
@@ -178,6 +205,7 @@ class Prepared:
             or modules not in ([engine.module], list(engine.module.children()))
         ):
             engine = self._life_cycle.train(modules, optimizers, models[0]._ddp_options)
+            self._excuse_companions(engine)
         for model in models:
             model.attach(engine)
         for optimizer in optimizers:

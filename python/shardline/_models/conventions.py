@@ -1,60 +1,57 @@
-"""How torch's wrappers and Transformers name and lay out a model's files."""
+"""How torch's wrappers and the hub's libraries lay out a model."""
 
 import copy
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from .._base.torch_internals import WRAPPERS, uncompiled
+from .._base.torch_internals import TABLES, WRAPPERS, buffers_of, children_of, parameters_of, uncompiled
 from .adapter import ModelAdapter
 
-# What from_pretrained does for the files of older releases, in any model.
-_OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
 # What PEFT adds to the paths of the model that it adapts.
-_PEFT_PARTS = r"^base_model\.model\.|\.base_layer(?=\.)|\.original_module(?=\.)"
+_PEFT_PARTS = r"\.(base_layer|original_module|token_adapter)(?=\.)"
 #: PEFT's tables of whole copies of a module, one for each adapter, and where it keeps the original.
 PEFT_COPIES = {"modules_to_save": "original_module", "ln_tuning_layers": "base_layer"}
-_RENAMED = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def _pretrained(model: nn.Module) -> Any:
-    """The model if it is one of Transformers', and otherwise None."""
-    inner = uncompiled(model)
-    library = sys.modules.get("transformers.modeling_utils")
-    return inner if library and isinstance(inner, library.PreTrainedModel) else None
+def _is_instance(module: nn.Module, library: str, kind: str) -> bool:
+    return library in sys.modules and isinstance(module, getattr(sys.modules[library], kind))
 
 
-def pretrained_initializer(module: nn.Module) -> Callable[[nn.Module], object] | None:
-    """What a model of Transformers' runs on each of its modules."""
-    pretrained = _pretrained(module)
-    return pretrained._init_weights if pretrained is not None and uncompiled(module) is module else None
+def is_transformers(module: nn.Module) -> bool:
+    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def renamer(model: nn.Module) -> Callable[[str], str | None]:
-    """Gives the model's name for a stored one, that name itself if it has none, or None if it is obsolete."""
-    names = {
-        name for kind in ModelAdapter(model).named_tensors() for name, _, persistent in kind if persistent
+def is_diffusers(module: nn.Module) -> bool:
+    return _is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_base_model") or bool(vars(module).get("peft_config"))
+
+
+def outermost(module: nn.Module, *kinds: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules that are of one of the kinds and lie in no other such, each with its prefix."""
+    if any(is_kind(module) for is_kind in kinds):
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from outermost(child, *kinds, prefix=prefix if name in WRAPPERS else f"{prefix}{name}.")
+
+
+def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: tensor for kind in ModelAdapter(model).named_tensors() for name, tensor, kept in kind if kept
     }
-    pretrained = _pretrained(model.get_base_model() if hasattr(model, "get_base_model") else model)  # type: ignore[operator, unused-ignore]
-    by_base_name = {re.sub(_PEFT_PARTS, "", name): name for name in names} | {name: name for name in names}
 
-    def rename(stored: str) -> str | None:
-        name = ".".join(part for part in stored.split(".") if part not in WRAPPERS)
-        if pretrained is None:
-            return name if name in names else stored
-        for old, new in _RENAMED.items():
-            name = name.replace(old, new)
-        prefix = f"{pretrained.base_model_prefix}."
-        for candidate in (name, prefix + name, name.removeprefix(prefix)):
-            if candidate in by_base_name:
-                return by_base_name[candidate]
-        obsolete = [*_OBSOLETE, *(getattr(pretrained, "_keys_to_ignore_on_load_unexpected", None) or ())]
-        return None if any(re.search(pattern, name) for pattern in obsolete) else stored
 
-    return rename
+def base_names(model: nn.Module) -> dict[str, str]:
+    """The model's name for each tensor, by the name that it would have without adapters."""
+    return {re.sub(_PEFT_PARTS, "", f".{name}")[1:]: name for name in persistent_tensors(model)}
 
 
 def original_of(name: str) -> str:
@@ -62,9 +59,33 @@ def original_of(name: str) -> str:
     return re.sub(rf"\.({'|'.join(PEFT_COPIES)})\.[^.]+", lambda found: f".{PEFT_COPIES[found[1]]}", name)
 
 
+def declared_ties(model: nn.Module) -> dict[str, str]:
+    """For each tensor that a model of Transformers' ties to another, that other."""
+    ties = {}
+    for prefix, part in outermost(model, is_transformers):
+        names = base_names(part)
+        for follower, leader in getattr(part, "all_tied_weights_keys", {}).items():
+            if follower in names and leader in names:
+                ties[prefix + names[follower]] = prefix + names[leader]
+    return ties
+
+
+def never_cast(model: nn.Module, precision: str) -> list[str]:
+    """The tensors that from_pretrained leaves in fp32 when it loads the rest in `precision`."""
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision)
+    return [
+        prefix + name
+        for prefix, part in (outermost(model, is_transformers) if dtype else ())
+        if (plan := "|".join(part._get_dtype_plan(dtype)).replace("*", ".*"))
+        for name in persistent_tensors(part)
+        if re.search(plan, name)
+    ]
+
+
 def config_files(model: nn.Module) -> dict[str, str]:
     """What from_pretrained needs beside the weights."""
-    if (pretrained := _pretrained(model)) is None:
+    pretrained: Any = uncompiled(model)
+    if not is_transformers(pretrained):
         return {}
     config = copy.deepcopy(pretrained.config)
     config.dtype = str(pretrained.dtype).removeprefix("torch.")
@@ -73,3 +94,28 @@ def config_files(model: nn.Module) -> dict[str, str]:
     if pretrained.can_generate():
         files["generation_config.json"] = pretrained.generation_config.to_json_string()
     return files
+
+
+def like(tensor: Tensor, values: Tensor) -> Tensor:
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def skeleton(module: nn.Module, twins: dict[int, Any] | None = None) -> nn.Module:
+    """A copy of the tree of modules, with every tensor on the meta device. Ties are kept."""
+    twins = {} if twins is None else twins
+    if id(module) not in twins:
+        twin = twins[id(module)] = object.__new__(type(module))
+        vars(twin).update(vars(module))
+        vars(twin)[TABLES[0]] = {
+            name: None if child is None else skeleton(child, twins)
+            for name, child in children_of(module).items()
+        }
+        for kind, table in zip(TABLES[1:], (parameters_of(module), buffers_of(module)), strict=True):
+            vars(twin)[kind] = {
+                name: None
+                if t is None
+                else twins.setdefault(id(t), like(t, torch.empty_like(t, device="meta")))
+                for name, t in table.items()
+            }
+    copied: nn.Module = twins[id(module)]
+    return copied

@@ -1,7 +1,7 @@
 """The optimizer classes that the engine knows. Any other runs by tensor."""
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import optim
 from torch.optim import Optimizer
@@ -53,9 +53,8 @@ def look_up(optimizer: Optimizer) -> Known | None:
         (MAKES_STATE, getattr(optimizer, MAKES_STATE, None)),
     ):
         theirs = getattr(stock, method, None)
-        if theirs and inspect.unwrap(getattr(ours, "__func__", ours), stop=_is_users) is not inspect.unwrap(
-            theirs
-        ):
+        function: Any = getattr(ours, "__func__", ours)
+        if theirs and inspect.unwrap(function, stop=_is_users) is not inspect.unwrap(theirs):
             return None
     known = _TABLE[stock]
     amsgrad = FUSED in known.rules and any(group.get("amsgrad") for group in optimizer.param_groups)

@@ -1,5 +1,6 @@
 """Makes an optimizer's step(), state_dict() and load_state_dict() the engine's."""
 
+import functools
 import weakref
 from typing import Any, Protocol
 
@@ -89,9 +90,7 @@ class Takeover:
                 (parameter, name, value) for name, value in state[key].items() if name != "step"
             ]
             # The class may look for its keys as it loads.
-            state[key] = pytree.tree_map_only(
-                Tensor, lambda value: torch.empty(0) if value.dim() else value, state[key]
-            )
+            state[key] = pytree.tree_map_only(Tensor, functools.partial(_emptied, parameter), state[key])
         return {**state_dict, "state": state}
 
     def _put_back_state(self, optimizer: Optimizer) -> None:
@@ -101,6 +100,11 @@ class Takeover:
             if any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value)):
                 optimizer.state[parameter][name] = value
         self._held_back = []
+
+
+def _emptied(parameter: Tensor, value: Tensor) -> Tensor:
+    """In the parameter's dtype, or torch would warn of a cast that does not happen."""
+    return torch.empty(0, dtype=parameter.dtype) if value.dim() else value
 
 
 def _packed_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[tuple[int, Tensor]]:

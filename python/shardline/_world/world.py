@@ -109,8 +109,9 @@ def _first_world(core: _core.World) -> World:
     return world
 
 
-def joined_on_cpu() -> bool:
-    return os.getpid() in _worlds and _worlds[os.getpid()].device.type == "cpu"
+def joined_device() -> torch.device | None:
+    """None in a process that has not called init()."""
+    return _worlds[os.getpid()].device if os.getpid() in _worlds else None
 
 
 def ignore_preemption(worker_id: int = 0) -> None:

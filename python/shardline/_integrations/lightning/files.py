@@ -8,6 +8,7 @@ and then moves the file into place. So a kill at any moment leaves a file and a 
 import copy
 import itertools
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fsspec.core import split_protocol  # type: ignore[import-untyped]
+from fsspec.core import split_protocol, url_to_fs  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -55,6 +56,13 @@ def _shards_of(file: Path) -> Path:
 def remove_shards(file: Path) -> None:
     if (shards := _shards_of(file)).is_dir():
         shutil.rmtree(shards)
+
+
+def newest_number(folder: str, stem: str) -> int | None:
+    """Of the files that SLURM's requeue has saved. Lightning would count a folder whose file is gone."""
+    system, path = url_to_fs(folder)
+    found = [re.search(rf"{stem}(\d+)\.ckpt$", name) for name in system.ls(path, detail=False)]
+    return max((int(each[1]) for each in found if each), default=None)
 
 
 def without_state(optimizer: Optimizer) -> dict[str, Any]:

@@ -35,7 +35,8 @@ def require_internals(package: str, namespace: str) -> None:
     self_test(
         package,
         uses(f"{namespace}.trainer.connectors.signal_connector", *signals)
-        | uses(f"{namespace}.trainer.trainer", "_signal_connector")
+        | uses(f"{namespace}.trainer.trainer", "_signal_connector", "_checkpoint_connector")
+        | uses(f"{namespace}.trainer.connectors.checkpoint_connector", "__max_ckpt_version_in_folder")
         | uses(f"{namespace}.trainer.call", "tensor_init_context")
         | uses(f"{namespace}.trainer.connectors.accelerator_connector", "_configure_launcher")
         | uses(f"{namespace}.loops.training_epoch_loop", "advance", "_broadcast_sigterm_tensor")
@@ -68,8 +69,17 @@ class Sharding(Ranks, _Base):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
+        vars(self.launcher)["launch"] = self._launch
         if hasattr(self.launcher, "update_main_process_results"):
             vars(self.launcher)["update_main_process_results"] = self._after_spawned_ranks
+
+    def _launch(self, *args: Any, trainer: "Trainer | None" = None, **kwargs: Any) -> Any:
+        """The only call that gets the Trainer before that chooses a checkpoint to resume."""
+        if trainer is not None:
+            finder = "_CheckpointConnector__max_ckpt_version_in_folder"
+            setattr(trainer._checkpoint_connector, finder, files.newest_number)
+        launcher: Any = self.launcher
+        return type(launcher).launch(launcher, *args, trainer=trainer, **kwargs)
 
     def _after_spawned_ranks(self, trainer: "Trainer", extra: dict[str, Any]) -> None:
         launcher: Any = self.launcher
