@@ -88,9 +88,9 @@ part_stage3() {
 }
 part_kernels() {
   compile shardline_tests
-  check "kernels against the CPU's" tests '*DeviceKernels*'
-  check "compute-sanitizer memcheck" sanitize memcheck '*DeviceKernels*Float:*DeviceKernels*BFloat16'
-  check "compute-sanitizer racecheck" sanitize racecheck '*DeviceKernels.Accumulate*BFloat16:*DeviceKernels.Update*BFloat16'
+  check "kernels against the CPU's" tests '*DeviceKernels*:Packing.*'
+  check "compute-sanitizer memcheck" sanitize memcheck '*DeviceKernels*Float:*DeviceKernels*BFloat16:Packing.BothFormats*'
+  check "compute-sanitizer racecheck" sanitize racecheck 'Packing.BothFormats*:*DeviceKernels.Accumulate*BFloat16:*DeviceKernels.Update*BFloat16'
 }
 part_nccl() {
   compile shardline_tests train_gpt
@@ -119,7 +119,7 @@ part_cpp() { # One rank uses NCCL. More use it too where each has a card, and ot
 part_python() {
   compile shardline_python shardline_command
   SHARDLINE_TEST_GPU=1 check "Python's suites" "$python" -m pytest -q -m 'cards and not cpu' \
-    tests/python/test_{large,placement,checkpoints}.py
+    tests/python/test_{large,placement,checkpoints,quantize}.py
 }
 
 for part in "${parts[@]}"; do "part_$part"; done

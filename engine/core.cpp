@@ -168,7 +168,7 @@ StepReport Core::report(const StepOptions& options) {
 
 void Core::follow_up_unmanaged() {
   for (const Item& item : backward_.unmanaged.parameters()) {
-    if (item.tensor.requires_grad()) weights_.trained().insert(item.tensor.unsafeGetTensorImpl());
+    if (item.tensor.requires_grad()) ModelWeights::trained().insert(item.tensor);
   }
   const std::optional<std::string> name = backward_.unmanaged.take_first_averaged();
   if (!name) return;

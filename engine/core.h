@@ -57,6 +57,7 @@ class Core {
   [[nodiscard]] Rule rule(int optimizer) const { return sources_.at(optimizer)->rule(); }
 
   [[nodiscard]] Memory memory() const;
+  [[nodiscard]] std::vector<std::string> quantized() { return weights_.quantized(); }
   void start_profile();
   /// Waits a few seconds at most for the other ranks' spans.
   Profile finish_profile();
@@ -95,6 +96,9 @@ class Core {
   void take_in_new_parameters();
   /// Whether the optimizers hold any such tensor by now.
   [[nodiscard]] bool any_optimized(const std::function<bool(const at::Tensor&)>& is_wanted) const;
+  [[nodiscard]] bool is_optimized(const at::Tensor& tensor) const {
+    return any_optimized([&](const at::Tensor& held) { return held.is_same(tensor); });
+  }
 
   // core_state.cpp
   [[nodiscard]] TrainingState training_state();
@@ -129,6 +133,7 @@ class Core {
   Optimizers optimizers_;
   Guard guard_;
 
+  std::vector<at::Tensor> dormant_;  ///< See Inventory::dormant.
   std::uint64_t membership_ = 0;     ///< Of the optimizers, when their parameters were last looked at.
   std::int64_t earlier_steps_ = 0;   ///< Added to this engine's, gives the run's, across checkpoints.
   std::size_t optimizer_steps_ = 0;  ///< Calls of an optimizer's own step().

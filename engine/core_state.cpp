@@ -34,14 +34,15 @@ TrainingState Core::training_state() {
           guard_.placement.registry(),
           partition_.table,
           optimizers_.masters(),
-          weights_.trained(),
+          ModelWeights::trained(),
           control_,
           partition_.comm,
           *job_,
           options_,
           {.steps = earlier_steps_ + optimizers_.steps(), .weight_unit = control_.weight_unit()},
           background_save_,
-          wrote_frozen};
+          wrote_frozen,
+          [this](const at::Tensor& tensor) { return is_optimized(tensor); }};
 }
 
 void Core::require_whole_step() {
@@ -130,7 +131,7 @@ std::vector<NamedTensor> Core::master_weights() {
 Memory Core::memory() const {
   Memory memory{.scratch = partition_.comm.scratch_bytes() + control_.on_device().held_bytes() +
                            partition_.gatherer->held_bytes()};
-  weights_.store().count(memory);
+  weights_.count(memory);
   backward_.unmanaged.count(memory);
   backward_.gradients.count(memory);
   optimizers_.count(memory);

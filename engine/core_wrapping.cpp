@@ -3,6 +3,7 @@
 
 #include "engine/checkpoint/initial_weights.h"
 #include "engine/core.h"
+#include "engine/model/packable.h"
 #include "engine/plan/way_out.h"
 #include "engine/torch_check.h"
 #include "engine/util/text.h"
@@ -30,6 +31,16 @@ void warn_if_ignored_ones_differ(const std::vector<Item>& items, const Options& 
         "keep each rank's own, list it in rank_local.",
         difference->name, difference->rank));
   }
+}
+
+void warn_if_nothing_is_packed(const std::vector<Item>& items, const Options& options) {
+  if (options.quantize == Quantize::none ||
+      std::ranges::any_of(items, [](const Item& item) { return !!item.packing; }))
+    return;
+  TORCH_WARN(
+      text("quantize=\"{}\" has nothing to pack. It takes large weights that are frozen before wrapping, as "
+           "an adapter's base is.",
+           name_of(options.quantize)));
 }
 
 void warn_if_weights_stay_whole(const Partition& partition, const Memory& held) {
@@ -67,9 +78,8 @@ Core::Core(std::unique_ptr<ModelSource> model, OptimizerSources optimizers, cons
       control_(partition_.kernels, partition_.comm, loss_scaled_),
       backward_(partition_, inventory_->unmanaged, control_.loss_scale()),
       optimizers_(partition_, sources_, weights_, backward_, control_),
-      guard_(partition_, *model_, *inventory_, [this](const at::Tensor& tensor) {
-        return any_optimized([&](const at::Tensor& held) { return held.is_same(tensor); });
-      }) {
+      guard_(partition_, *model_, *inventory_,
+             [this](const at::Tensor& tensor) { return is_optimized(tensor); }) {
   InitialValues initial;
   try {
     memory_advisor_ = advise_on_memory([this] { return memory(); });
@@ -98,8 +108,13 @@ std::shared_ptr<MemoryAdvisor> Core::advise_on_memory(std::function<Memory()> he
   for (const Item& item : inventory_.value().sharded)
     trained.push_back({item.tensor.numel(), kernel_dtype(item.dtype).value(), !item.tensor.requires_grad()});
   TensorSpec frozen{0, DType::byte};
-  for (const Item& item : inventory_.value().unmanaged)
-    frozen.count += item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
+  std::int64_t packable = 0;
+  for (const Item& item : inventory_.value().unmanaged) {
+    frozen.count += item.bytes();
+    if (options_.quantize == Quantize::none && !item.tensor.requires_grad() && kernel_dtype(item.dtype) &&
+        suits_packing(item.name, item.tensor.sizes()))
+      packable += item.bytes() - packed_bytes(Quantize::nf4, item.tensor.numel());
+  }
   const Member& own = job_->members[job_->team.rank()];
   const EstimateOptions present{
       .ranks = job_->team.size(),
@@ -110,7 +125,7 @@ std::shared_ptr<MemoryAdvisor> Core::advise_on_memory(std::function<Memory()> he
       .ranks_per_host = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine))};
   auto advisor = std::make_shared<MemoryAdvisor>([=, held = std::move(held), device = job_->device.str()] {
     return way_out(device, held(), Plan(trained, present.ranks, present.bucket_bytes),
-                   Plan({&frozen, 1}, 1, present.bucket_bytes), present);
+                   Plan({&frozen, 1}, 1, present.bucket_bytes), packable, present);
   });
   add_memory_advisor(advisor);
   return advisor;
@@ -126,6 +141,7 @@ InitialValues Core::check_before_wrapping() {
     if (partition_.team.rank() == 0 || !options_.rank_local.empty())
       initial = {initial_weights(*model_, options_), inventory_.value(), *model_, options_, *job_,
                  static_cast<std::uint64_t>(seed)};
+    if (partition_.team.rank() == 0) PackedWeights::require_finite(inventory_.value().unmanaged, initial);
   });
   options_.init = nullptr;
   options_.weights.clear();
@@ -143,7 +159,10 @@ void Core::wrap(InitialValues& initial) {
     parameter.tensor.mutable_grad().reset();
   }
   const Inventory inventory = *std::exchange(inventory_, std::nullopt);
+  dormant_ = inventory.dormant;
   warn_if_ignored_ones_differ(inventory.sharded, options_, partition_.comm);
+  if (!sources_.empty() && partition_.team.rank() == 0)
+    warn_if_nothing_is_packed(inventory.unmanaged, options_);
   weights_.place(without_those_of_other_engines(inventory.unmanaged), inventory.buffers, initial);
   backward_.tracker = std::make_shared<BackwardTracker>(
       partition_.id, loss_scaled_,
@@ -176,6 +195,7 @@ void Core::grow(InitialValues& initial) {
 std::uint64_t Core::membership() const {
   Digest digest;
   for (const auto& source : sources_) digest.add(source->membership());
+  for (const at::Tensor& tensor : dormant_) digest.add(tensor.requires_grad());
   return digest.value();
 }
 
@@ -188,14 +208,23 @@ bool Core::any_optimized(const std::function<bool(const at::Tensor&)>& is_wanted
 }
 
 void Core::take_in_new_parameters() {
-  const std::uint64_t now = membership();
-  if (now == membership_) return;
-  if (!any_optimized([&](const at::Tensor& tensor) { return !partition_.table.index_of(tensor); })) {
-    membership_ = now;
+  if (membership() == membership_) return;
+  const auto is_new = [&](const at::Tensor& tensor) {
+    return !partition_.table.index_of(tensor) && !is_frozen_subclass(tensor) &&
+           (tensor.requires_grad() ||
+            std::ranges::none_of(dormant_, [&](const at::Tensor& each) { return each.is_same(tensor); }));
+  };
+  std::vector<Item> items;
+  if (any_optimized(is_new)) {
+    Inventory inventory = take_inventory("add_param_group()");
+    items = std::move(inventory.sharded);
+    dormant_ = std::move(inventory.dormant);
+  }
+  std::erase_if(items, [&](const Item& item) { return partition_.table.index_of(item.tensor).has_value(); });
+  if (items.empty()) {
+    membership_ = membership();
     return;
   }
-  std::vector<Item> items = take_inventory("add_param_group()").sharded;
-  std::erase_if(items, [&](const Item& item) { return partition_.table.index_of(item.tensor).has_value(); });
   std::vector<at::Tensor> gradients;
   Fingerprints weights;
   partition_.team.together(partition_.comm.call(), [&] {

@@ -18,8 +18,8 @@ std::string torch_release() { return text("{}.{}", TORCH_VERSION_MAJOR, TORCH_VE
 bool operators_reach_the_hook() {
   struct Counter final : Watcher {
     [[nodiscard]] bool sees_views() const override { return false; }
-    std::shared_ptr<void> before_use(const c10::OperatorHandle& /*op*/, bool writes) override {
-      uses += writes ? 'w' : 'r';
+    std::shared_ptr<void> before_use(const Use& use) override {
+      uses += use.writes ? 'w' : 'r';
       return nullptr;
     }
     std::string uses;

@@ -5,10 +5,11 @@ torchrun --nproc-per-node 2 examples/lora.py notes.txt --output adapter
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer, TrainingArguments
 
 from finetune import positive, read_text
 from shardline.transformers import sharded
@@ -30,6 +31,11 @@ def main() -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
     parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
     parser.add_argument("--offload", choices=["optimizer", "all"], help="what to keep in host memory")
+    parser.add_argument(
+        "--quantize",
+        choices=["nf4", "int8", "bitsandbytes"],
+        help="pack the base model. The last leaves NF4 to that library, as a QLoRA script does",
+    )
     options = parser.parse_args()
     text = read_text(options.text)
 
@@ -44,22 +50,30 @@ def main() -> None:
         save_steps=50,
         save_total_limit=2,
     )
+    quantize, four_bits = options.quantize, None
+    if quantize == "bitsandbytes":
+        quantize, four_bits = None, BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     with arguments.main_process_first():  # one rank of each node downloads
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        base = AutoModelForCausalLM.from_pretrained(options.model)
+        base = AutoModelForCausalLM.from_pretrained(
+            options.model, quantization_config=four_bits, device_map="cpu"
+        )
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(ids) < options.context:
         raise SystemExit(f"{options.text} has {len(ids)} tokens, and one window needs {options.context}.")
     windows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, options.context, options.context)]
+    held_out: Any = [windows.pop() for _ in range(len(windows) // 10)]
     torch.manual_seed(arguments.seed)
     model = get_peft_model(base, LoraConfig(r=options.lora_rank, task_type="CAUSAL_LM"))
 
     # The one line that differs from a program for DDP.
-    kind = sharded(Trainer, stage=options.stage, offload=options.offload)
+    kind = sharded(Trainer, stage=options.stage, offload=options.offload, quantize=quantize)
     trainer = kind(model, arguments, train_dataset=windows, processing_class=tokenizer)
     trainer.train(resume_from_checkpoint=options.resume or None)
     trainer.save_model()
+    if held_out:
+        trainer.evaluate(held_out, metric_key_prefix="held_out")
 
 
 if __name__ == "__main__":

@@ -94,6 +94,28 @@ struct MasterArgs {
   bool to_master;
 };
 
+/// Consecutive elements of a quantised weight that share one scale.
+constexpr std::int64_t kBlock = 64;
+
+/// Converts whole blocks between values, and their codes and scales.
+struct QuantizedArgs {
+  DType dtype;
+  int bits;  ///< 4 for NF4, or 8.
+  void* values;
+  std::uint8_t* codes;
+  float* scales;
+  std::int64_t blocks;
+
+  [[nodiscard]] constexpr QuantizedArgs part(std::int64_t begin, std::int64_t end) const {
+    return {dtype,
+            bits,
+            static_cast<char*>(values) + begin * kBlock * size_of(dtype),
+            codes + begin * kBlock * bits / 8,
+            scales + begin,
+            end - begin};
+  }
+};
+
 enum class Algorithm : std::uint8_t { sgd, adam, adamw };
 
 /// One parameter group's hyperparameters.

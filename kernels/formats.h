@@ -10,8 +10,10 @@
 
 #ifdef __CUDACC__
 #define SHARDLINE_INLINE __host__ __device__ __forceinline__
+#define SHARDLINE_UNROLL  // nvcc unrolls a loop of constant length by itself
 #else
 #define SHARDLINE_INLINE inline __attribute__((always_inline))
+#define SHARDLINE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace shardline::kernels {

@@ -1,5 +1,6 @@
 #include "engine/cli/flags.h"
 #include "engine/core.h"
+#include "engine/model/packable.h"
 #include "engine/optim/loan.h"
 #include "engine/plan/stage.h"
 #include "python/bindings.h"
@@ -53,10 +54,15 @@ void bind_options(py::module_& m) {
       .def_readwrite("cache_bytes", &Options::cache_bytes)
       .def_readwrite("weights", &Options::weights)
       .def_readwrite("more_weights", &Options::more_weights)
+      .def_property(
+          "quantize", [](const Options& o) { return name_of(o.quantize); },
+          [](Options& o, std::string_view name) { o.quantize = parse_quantize(name); })
+      .def_readwrite("unquantized", &Options::unquantized)
       .def_readwrite("init", &Options::init)
       .def_property_readonly("shards_weights",
                              [](const Options& o) { return sharding_of(o.stage).parameters; });
   m.def("is_under", &is_ignored);
+  m.def("names_matching", &names_matching);
   m.def("parse_bytes", &parse_bytes);
 }
 
@@ -106,10 +112,12 @@ void bind_engine(py::module_& m) {
   m.attr("SEES_POINTERS") = internals::sees_pointers();
   m.def(
       "before_reading",
-      [](const at::Tensor& tensor) {
-        if (Watcher* watcher = watcher_of(tensor)) watcher->before_pointer();
+      [](const at::Storage& storage) {
+        if (Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl())) watcher->before_raw_read();
       },
       WithoutGil());
+  m.def("expect_compiled_code", &PackedWeight::expect_compiled_code, WithoutGil());
+  m.def("is_trained", [](const at::Tensor& tensor) { return owner_of(tensor).has_value(); });
   bind_options(m);
   bind_optimizer_types(m);
   py::class_<ForwardScope>(m, "ForwardScope").def("close", [](ForwardScope& forward) {
@@ -167,6 +175,7 @@ void bind_engine(py::module_& m) {
           EngineCall())
       .def("rule", [](const Core& core, int optimizer) { return name_of(core.rule(optimizer)); })
       .def("memory", &Core::memory)
+      .def("quantized", &Core::quantized, EngineCall())
       .def("start_profile", &Core::start_profile, WithoutGil())
       .def("finish_profile", &Core::finish_profile, WithoutGil())
       .def("abandon_profile", &Core::abandon_profile)

@@ -25,6 +25,11 @@ void bind_reports(py::module_& m) {
       .def_readonly("scratch", &Memory::scratch)
       .def_readonly("total", &Memory::total)
       .def_readonly("host", &Memory::host)
+      .def("__add__",
+           [](const Memory& a, const Memory& b) {
+             return Memory{a.parameters + b.parameters, a.gradients + b.gradients, a.optimizer + b.optimizer,
+                           a.scratch + b.scratch,       a.total + b.total,         a.host + b.host};
+           })
       .def("__repr__", [](const Memory& b) {
         return text("Memory(parameters={}, gradients={}, optimizer={}, scratch={}, total={}, host={})",
                     b.parameters, b.gradients, b.optimizer, b.scratch, b.total, b.host);
@@ -58,12 +63,14 @@ void bind_reports(py::module_& m) {
       .def("summary", &Profile::summary, WithoutGil())
       .def("write_trace", &Profile::write_trace, WithoutGil())
       .def("write_html", &Profile::write_html, WithoutGil());
-  m.def("estimate", [](std::int64_t count, int ranks, int stage, const std::string& precision,
-                       std::int64_t bucket_bytes, double trainable, const std::string& offload,
-                       std::int64_t cache_bytes, int ranks_per_host, bool on_cpu) {
-    return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable,
-                            parse_offload(offload), cache_bytes, ranks_per_host, on_cpu});
-  });
+  m.def("estimate",
+        [](std::int64_t count, int ranks, int stage, const std::string& precision, std::int64_t bucket_bytes,
+           double trainable, const std::string& offload, std::int64_t cache_bytes, int ranks_per_host,
+           bool on_cpu, const std::string& quantize) {
+          return estimate(
+              count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable,
+                      parse_offload(offload), cache_bytes, ranks_per_host, on_cpu, parse_quantize(quantize)});
+        });
 }
 
 }  // namespace shardline::python

@@ -87,6 +87,13 @@ class PythonModel final : public ModelSource {
   std::vector<std::string> never_cast(Precision precision) override {
     return adapter_.call<std::vector<std::string>>("never_cast", name_of(precision));
   }
+  PackingHints packing_hints() override {
+    using Names = std::vector<std::string>;
+    return std::make_from_tuple<PackingHints>(adapter_.call<std::pair<Names, Names>>("packing_hints"));
+  }
+  std::vector<std::string> quantised_parts() override {
+    return adapter_.call<std::vector<std::string>>("quantised_parts");
+  }
   std::string original_of(const std::string& name) override {
     return adapter_.call<std::string>("original_of", name);
   }

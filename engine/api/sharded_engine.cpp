@@ -91,6 +91,19 @@ Engine::Engine(std::shared_ptr<torch::nn::Module> model, const std::vector<Optim
   }
 }
 
+Engine::Engine(std::shared_ptr<torch::nn::Module> model, const World& world, const Options& options) {
+  if (!model) throw std::invalid_argument("the model is null");
+  std::vector<at::Tensor> frozen = model->parameters();
+  std::erase_if(frozen, [](const at::Tensor& tensor) { return !tensor.requires_grad() || owner_of(tensor); });
+  for (const at::Tensor& tensor : frozen) tensor.set_requires_grad(false);
+  try {
+    core_ = std::make_unique<Core>(model_source(std::move(model)), OptimizerSources(), world.job(), options);
+  } catch (...) {
+    for (const at::Tensor& tensor : frozen) tensor.set_requires_grad(true);
+    throw;
+  }
+}
+
 Engine::Engine(Engine&& other) noexcept = default;
 Engine& Engine::operator=(Engine&& other) noexcept = default;
 
@@ -120,7 +133,10 @@ StepResult Engine::step() try { return core_->step({}); } catch (const c10::OutO
   throw;
 }
 
-torch::optim::Optimizer& Engine::optimizer() { return *optimizers_.front(); }
+torch::optim::Optimizer& Engine::optimizer() {
+  if (optimizers_.empty()) throw Error("optimizer(): this engine was made without one.");
+  return *optimizers_.front();
+}
 
 std::vector<torch::optim::Optimizer*> Engine::optimizers() {
   std::vector<torch::optim::Optimizer*> all;
@@ -149,6 +165,7 @@ bool Engine::save_if_preempted(const std::filesystem::path& folder, const std::s
 
 void Engine::set_max_grad_norm(std::optional<double> norm) { core_->set_max_grad_norm(norm); }
 Memory Engine::memory() const { return core_->memory(); }
+std::vector<std::string> Engine::quantized() { return core_->quantized(); }
 void Engine::wait_for_parameters() { core_->wait_for_parameters(); }
 void Engine::ignore(const at::Tensor& tensor) { core_->ignore(tensor); }
 

@@ -53,6 +53,12 @@ class CpuKernels final : public Kernels {
   void run_coefficients(const kernels::CoefficientArgs& args) override { kernels::cpu::coefficients(args); }
   void run_convert_master(const kernels::MasterArgs& args) override { kernels::cpu::convert_master(args); }
 
+  void run_quantized(const kernels::QuantizedArgs& args, bool to_values) override {
+    at::parallel_for(0, args.blocks, kGrain / kernels::kBlock, [&](std::int64_t begin, std::int64_t end) {
+      (to_values ? kernels::cpu::dequantize : kernels::cpu::quantize)(args.part(begin, end));
+    });
+  }
+
   void run_update(const kernels::UpdateArgs& args) override {
     at::parallel_for(0, (args.count + kGrain - 1) / kGrain, 1, [&](std::int64_t begin, std::int64_t end) {
       kernels::cpu::update(args, begin * kGrain, std::min(end * kGrain, args.count));

@@ -49,6 +49,9 @@ class CudaKernels final : public Kernels {
   void run_convert_master(const kernels::MasterArgs& args) override {
     kernels::cuda::convert_master(args, Launch(device()).stream);
   }
+  void run_quantized(const kernels::QuantizedArgs& args, bool to_values) override {
+    (to_values ? kernels::cuda::dequantize : kernels::cuda::quantize)(args, Launch(device()).stream);
+  }
   void run_update(const kernels::UpdateArgs& args) override {
     kernels::cuda::update(args, Launch(device()).stream);
   }

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <unordered_set>
-
 #include "engine/checkpoint/state_dict.h"
+#include "engine/model/weak_tensor_set.h"
 #include "engine/optim/sharded_optimizer.h"
 
 namespace shardline {
@@ -16,7 +15,7 @@ struct TrainingState {
   const Registry& registry;
   const ParameterTable& parameters;
   MasterWeights& masters;
-  std::unordered_set<const void*>& trained;  ///< See ModelWeights::trained().
+  WeakTensorSet& trained;  ///< See ModelWeights::trained().
   StepControl& control;
   Communicator& comm;
   const Job& job;
@@ -25,6 +24,7 @@ struct TrainingState {
   std::shared_ptr<BackgroundSave>& background_save;  ///< The engine's latest, if any.
   /// Collective, in a load. Tells the engine that all ranks have written this many bytes to a frozen weight.
   std::function<void(std::int64_t bytes)> wrote_frozen;
+  std::function<bool(const at::Tensor&)> is_optimized;  ///< Also for one that is dormant.
 
   [[nodiscard]] const Team& team() const { return comm.team(); }
   /// Its rule() has the parameter's state: layout(), slot() and reset().

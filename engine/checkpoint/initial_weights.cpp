@@ -20,7 +20,7 @@ std::function<at::Tensor()> checked(std::function<at::Tensor()> read, const Lazy
                                     const std::string& name, const std::filesystem::path& source) {
   return [=, read = std::move(read)] {
     at::Tensor values = read();
-    if (!matches(values, left_out.dtype, left_out.digests))
+    if (!is_base_of(values, left_out))
       throw CheckpointError(other_frozen_weight(source, name, values, left_out.dtype).what());
     return values;
   };

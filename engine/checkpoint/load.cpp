@@ -12,6 +12,7 @@
 #include "engine/util/failure.h"
 #include "engine/util/paths.h"
 #include "engine/util/text.h"
+#include "engine/weights/packed_weight.h"
 #include "kernels/math.h"
 
 namespace shardline {
@@ -49,6 +50,7 @@ class Loader {
 
   /// Returns what the checkpoint holds for the user's program.
   UserState verify(const std::vector<std::string>& module_state_keys) {
+    match_quantisation();
     match_model(module_state_keys);
     match_optimizers();
     match_local();
@@ -66,11 +68,11 @@ class Loader {
     }
     for (const Entry& entry : entries_) {
       const SavedTensor& tensor = saved(entry);
-      if (tensor.trained) state_.trained.insert(entry.tensor.unsafeGetTensorImpl());
+      if (tensor.trained) state_.trained.insert(entry.tensor);
       if (entry.parameter) {
         fill_parameter(*entry.parameter, tensor);
       } else if (tensor.weight) {
-        fill_whole(entry.tensor, *tensor.weight);
+        fill_whole(entry.tensor, tensor);
         if (!entry.saved.is_buffer && !is_ignored(entry.name, state_.options.ignore))
           state_.wrote_frozen(static_cast<std::int64_t>(entry.tensor.nbytes()));
       }
@@ -87,6 +89,26 @@ class Loader {
  private:
   [[nodiscard]] const SavedTensor& saved(const Entry& entry) const {
     return manifest_.tensors.at(entry.name);
+  }
+
+  void match_quantisation() {
+    if (manifest_.quantize != state_.options.quantize) {
+      const auto option = [](Quantize format) {
+        return format == Quantize::none ? std::string("no quantize")
+                                        : text("quantize=\"{}\"", name_of(format));
+      };
+      throw FileError(folder_, text("was saved with {}, and this engine has {}, so its frozen weights "
+                                    "differ. Resume with the saved "
+                                    "setting, or start a new run from these weights, with weights=.",
+                                    option(manifest_.quantize), option(state_.options.quantize)));
+    }
+    // Version 0.1 saved a weight of bitsandbytes' without its scales.
+    for (const std::string& name : state_.model.quantised_parts()) {
+      if (manifest_.tensors.contains(name) ||
+          std::erase_if(entries_, [&](const Entry& entry) { return entry.name == name; }) == 0)
+        continue;
+      TORCH_WARN_ONCE(text("{} lacks {} and its like, so the model keeps its own.", folder_.string(), name));
+    }
   }
 
   void match_model(const std::vector<std::string>& module_state_keys) const {
@@ -167,6 +189,12 @@ class Loader {
       throw other_frozen_weight(folder_, entry.name, entry.tensor, tensor.dtype);
     }
     if (!entry.parameter) {
+      if (!tensor.slots.empty() && PackedWeight::of(entry.tensor) != nullptr &&
+          state_.is_optimized(entry.tensor)) {
+        throw FileError(folder_, text("has optimizer state for {}, which is frozen and packed here. Set its "
+                                      "requires_grad before the load.",
+                                      entry.name));
+      }
       if (tensor.weight) stored_.verify(*tensor.weight);
       return;
     }
@@ -181,7 +209,7 @@ class Loader {
       }
       for (const Run& run : master.runs) stored_.verify(array, run.begin, run.begin + run.count);
     };
-    if (tensor.weight) verify_share(*tensor.weight);
+    if (tensor.weight) tensor.packing ? stored_.verify(*tensor.weight) : verify_share(*tensor.weight);
     for (const SavedArray& slot : std::views::values(tensor.slots)) verify_share(slot);
   }
 
@@ -210,7 +238,8 @@ class Loader {
     if (tensor.steps > 0 || state_.parameters[p].tensor.requires_grad()) {
       for (const SliceIndex at : state_.parameters.plan().slices_of(p)) state_.masters.allocate(at.bucket);
     }
-    fill(state_.masters.values(p), *tensor.weight);
+    const ShardedTensor masters = state_.masters.values(p);
+    tensor.packing ? masters.assign(stored_.read_weight(tensor)) : fill(masters, *tensor.weight);
   }
 
   void fill(const ShardedTensor& target, const SavedArray& array) {
@@ -221,9 +250,12 @@ class Loader {
     for (const Run& run : target.runs) stored_.read(array, run.begin, run.begin + run.count, target.write);
   }
 
-  void fill_whole(const at::Tensor& target, const SavedArray& array) {
-    if (!target.is_non_overlapping_and_dense() || memory_order(target) != array.dim_order) {
-      target.detach().copy_(stored_.read_whole(array));
+  void fill_whole(const at::Tensor& target, const SavedTensor& tensor) {
+    const SavedArray& array = tensor.weight.value();
+    if (PackedWeight* packed = PackedWeight::of(target); packed && packed->form().packing == tensor.packing)
+      return packed->assign(stored_.read_whole(array));
+    if (tensor.packing || !target.is_non_overlapping_and_dense() || memory_order(target) != array.dim_order) {
+      target.detach().copy_(stored_.read_weight(tensor));
       return;
     }
     const at::Tensor flat = flattened(target, array.dim_order);

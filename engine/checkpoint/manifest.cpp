@@ -43,6 +43,8 @@ json tensor_json(const SavedTensor& tensor) {
                 {"state", arrays_json(tensor.slots)}};
   if (tensor.local) entry["local"] = true;
   if (tensor.trained) entry["trained"] = true;
+  if (tensor.packing)
+    entry["packing"] = {{"format", name_of(tensor.packing.format)}, {"dim_order", tensor.packing.dim_order}};
   if (tensor.weight) {
     entry["weight"] = array_json(*tensor.weight);
   } else {
@@ -125,6 +127,7 @@ std::string Manifest::serialize() const {
   add("steps", progress.steps);
   add("stage", stage);
   add("precision", precision);
+  if (quantize != Quantize::none) add("quantize", name_of(quantize));
   add("device", device);
   json list = json::array();
   for (const SavedOptimizer& optimizer : optimizers) {
@@ -147,8 +150,13 @@ std::string Manifest::serialize() const {
     entries.push_back(json(name).dump() + ": " + tensor_json(tensor).dump());
   }
   const std::string body = joined(lines, ",\n") + ",\n\"tensors\": {\n" + joined(entries, ",\n") + "\n}}\n";
+  const bool packs = std::ranges::any_of(std::views::values(tensors),
+                                         [](const auto& each) { return each.packing && each.weight; });
   return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName,
-              first_local() ? 3 : 2, crc32c(body), body);
+              packs           ? 4
+              : first_local() ? 3
+                              : 2,
+              crc32c(body), body);
 }
 
 }  // namespace shardline

@@ -10,10 +10,12 @@
 #include <string>
 #include <vector>
 
+#include "engine/plan/options.h"
+
 namespace shardline {
 
-/// Version 3 differs from 2 only in having local tensors. A checkpoint without any is written as 2.
-constexpr int kFormatVersion = 3;
+/// Version 3 adds local tensors to 2, and 4 packed weights. A checkpoint has the lowest that it needs.
+constexpr int kFormatVersion = 4;
 constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kFormatName = "shardline-checkpoint";
 /// Each save writes into a new data folder, named by this and a random token.
@@ -85,6 +87,7 @@ struct SavedTensor {
   bool trained = false;  ///< A step of the run may have changed it, so no base model has its values.
   /// Each rank has its own. Its arrays lie in file 0, and every other file has pieces of the same names.
   bool local = false;
+  Packing packing{};  ///< If it has one, `weight` is the packed bytes.
 };
 
 /// The user's `extra`, or a module's extra state.
@@ -119,6 +122,7 @@ struct Manifest {
   std::vector<SavedOptimizer> optimizers;
   int stage = 0;
   std::string precision;
+  Quantize quantize = Quantize::none;
   std::string device;  ///< Its type, which the device's random state belongs to.
   RunProgress progress;
   double loss_scale = 1;

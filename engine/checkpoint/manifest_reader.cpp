@@ -45,6 +45,14 @@ std::vector<std::int64_t> dim_order_from(const json& value, std::size_t dimensio
   return dim_order;
 }
 
+Quantize format_from(const json& value) {
+  try {
+    return parse_quantize(value.get<std::string>());
+  } catch (const std::invalid_argument&) {
+    throw Malformed(text("the packing '{}' is unknown", shortened(value.get<std::string>(), 40)));
+  }
+}
+
 /// JSON that is kept as a string, and has the same limits as the manifest.
 std::string embedded_json_from(const json& value) {
   auto source = value.get<std::string>();
@@ -95,6 +103,7 @@ class ManifestParser {
     if (!is_data_folder(m_.folder)) throw Malformed("it names a folder that is not the checkpoint's own");
     m_.stage = static_cast<int>(integer_in(root_.at("stage"), 1, 3));
     root_.at("precision").get_to(m_.precision);
+    m_.quantize = format_from(root_.value("quantize", json("none")));
     root_.at("device").get_to(m_.device);
     const json& scale = root_.at("loss_scale");
     m_.progress = {integer_in(root_.at("steps"), 0, kMostSteps), scale_from(scale.at("weight_unit"))};
@@ -199,9 +208,17 @@ class ManifestParser {
   }
 
   void read_version2_arrays(const std::string& name, const json& entry, SavedTensor& tensor) const {
+    if (entry.contains("packing")) {
+      const json& packing = entry.at("packing");
+      tensor.packing = {format_from(packing.at("format")),
+                        dim_order_from(packing.at("dim_order"), tensor.shape.size())};
+    }
     if (entry.contains("weight")) {
       tensor.weight = array_from(entry.at("weight"), "weight", name);
-      if (tensor.weight->shape != tensor.shape) throw Malformed("its weight has another shape");
+      const std::vector<std::int64_t> bytes{packed_bytes(tensor.packing.format, element_count(tensor.shape))};
+      if (tensor.weight->shape != (tensor.packing ? bytes : tensor.shape) ||
+          (tensor.packing && tensor.weight->dtype != c10::kByte))
+        throw Malformed("its weight has another shape");
     } else {
       for (const auto& [dtype, digest] : object_of(entry.at("digests")).items()) {
         tensor.digests[dtype] = checksum_from(digest);

@@ -7,7 +7,7 @@
 
 #include "engine/checkpoint/crc32c.h"
 #include "engine/checkpoint/json.h"
-#include "engine/device/view.h"
+#include "engine/dispatch/dispatch.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -131,7 +131,7 @@ void for_each_chunk(Type dtype, std::int64_t begin, std::int64_t end,
 Producer producer_of(std::function<at::Tensor()> get, std::vector<std::int64_t> dim_order) {
   return [get = std::move(get), dim_order = std::move(dim_order), flat = at::Tensor()](
              std::int64_t at, std::int64_t count) mutable {
-    if (at == 0) flat = flattened(get(), dim_order);
+    if (at == 0) flat = flattened(addressable(get()), dim_order);
     at::Tensor part = flat.narrow(0, at, count);
     if (at + count == flat.numel()) flat.reset();
     return part;

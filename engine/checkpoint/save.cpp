@@ -9,6 +9,7 @@
 #include "engine/device/view.h"
 #include "engine/util/paths.h"
 #include "engine/util/text.h"
+#include "engine/weights/packed_weight.h"
 
 namespace shardline {
 namespace {
@@ -129,6 +130,8 @@ class Saver {
         add_sharded(saved.slots[slot], "state." + slot, entry.name, rule.slot(*entry.parameter, slot));
       }
     }
+    const PackedWeight* packed = PackedWeight::of(entry.tensor);
+    if (packed != nullptr && packed->is_intact()) saved.packing = packed->form().packing;
     const bool was_updated =
         saved.trained || saved.steps > 0 || !saved.slots.empty() || !saved.values.empty();
     if (!request_.frozen && !saved.is_buffer && !saved.local && !entry.tensor.requires_grad() &&
@@ -141,7 +144,9 @@ class Saver {
     } else if (entry.parameter) {
       add_sharded(saved.weight.emplace(), "weight", entry.name, state_.masters.values(*entry.parameter));
     } else {
-      add_whole(saved.weight.emplace(), "weight", entry.name, entry.tensor, entry.owner);
+      add_whole(saved.weight.emplace(), "weight", entry.name,
+                saved.packing ? packed->form().bytes : entry.tensor, entry.owner);
+      if (saved.packing) digest_ = crc32c(entry.name, digest_);
     }
     if (std::exchange(local_, false)) add_bytes(values_key(entry.name), bytes_tensor(saved.values));
   }
@@ -159,6 +164,7 @@ class Saver {
     Manifest& m = work_.manifest;
     m.stage = state_.options.stage;
     m.precision = name_of(state_.options.precision);
+    m.quantize = state_.options.quantize;
     m.device = c10::DeviceTypeName(state_.job.device.type(), true);
     m.optimizers = state_.saved_optimizers();
     m.progress = state_.progress;

@@ -17,6 +17,7 @@ struct LazyTensor {
   Digests digests{};                 ///< Of a weight that was left out.
   std::string unknown_dtype{};       ///< The file's name for an undefined dtype.
   std::int64_t unknown_bytes = 0;
+  Packing packing{};  ///< That it had in a checkpoint's run. The digests are of the rounded values.
 
   [[nodiscard]] std::int64_t bytes() const {
     return dtype == c10::ScalarType::Undefined ? unknown_bytes : byte_count(dtype, shape);

@@ -34,6 +34,9 @@ StateDict checkpoint_weights(const fs::path& folder, const ModelReadOptions& opt
   state.as_in_memory = true;
   for (const SavedTensor& saved : std::views::values(checkpoint->manifest().tensors)) {
     LazyTensor tensor = saved.weight ? lazy(*saved.weight) : LazyTensor{saved.dtype, saved.shape, {}};
+    if (saved.weight && saved.packing)
+      tensor = {c10::kFloat, saved.shape, [checkpoint, &saved] { return checkpoint->read_weight(saved); }};
+    tensor.packing = saved.packing;
     if (!options.masters) tensor.dtype = saved.dtype;
     tensor.is_buffer = saved.is_buffer;
     tensor.digests = saved.digests;

@@ -6,6 +6,7 @@
 #include "engine/device/view.h"
 #include "engine/util/file_lock.h"
 #include "engine/util/text.h"
+#include "engine/weights/packing.h"
 
 namespace shardline {
 
@@ -136,6 +137,11 @@ at::Tensor StoredCheckpoint::read_whole(const SavedArray& array) {
     file(piece.file).read(stored.begin, flat.narrow(0, piece.begin, 1).data_ptr(), stored.end - stored.begin);
   });
   return tensor_over(flat.storage(), array.dtype, array.shape, strides_for(array.shape, array.dim_order));
+}
+
+at::Tensor StoredCheckpoint::read_weight(const SavedTensor& tensor) {
+  const at::Tensor stored = read_whole(tensor.weight.value());
+  return tensor.packing ? unpacked(stored, tensor.packing, tensor.shape) : stored;
 }
 
 Payload StoredCheckpoint::read_payload(const SavedPayload& saved) {

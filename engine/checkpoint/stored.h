@@ -29,8 +29,10 @@ class StoredCheckpoint {
   /// Hands the range to `take` in flat chunks, each with the index of its first element.
   void read(const SavedArray& array, std::int64_t begin, std::int64_t end,
             const std::function<void(std::int64_t, const at::Tensor&)>& take);
-  /// These three verify what they return.
+  /// These four verify what they return.
   at::Tensor read_whole(const SavedArray& array);
+  /// Of a tensor that was not left out. A packed one is unpacked.
+  at::Tensor read_weight(const SavedTensor& tensor);
   Payload read_payload(const SavedPayload& saved);
   /// A rank's states, for each of kRandomKeys.
   std::vector<at::Tensor> random_states(int index);

@@ -35,7 +35,7 @@ std::vector<TrainingState::Entry> TrainingState::entries() const {
     saved.shape = tensor.sizes().vec();
     saved.dtype = tensor.scalar_type();
     saved.local = is_ignored(name, options.rank_local);
-    saved.trained = trained.contains(tensor.unsafeGetTensorImpl());
+    saved.trained = trained.contains(tensor);
     saved.group = p ? optimizer_of(*p).settings().group_of[*p] : -1;
     saved.optimizer = saved.group < 0 ? -1 : parameters[*p].optimizer;
     return saved;

@@ -9,6 +9,7 @@
 #include "engine/util/failure.h"
 #include "engine/util/paths.h"
 #include "engine/util/text.h"
+#include "engine/weights/packing.h"
 
 namespace shardline {
 namespace {
@@ -87,8 +88,7 @@ LoadedWeights match_weights(StateDict& state, const std::vector<NamedTensor>& ta
     require_convertible(found->second, target, source);
     ours[target.name] = target.tensor.sizes().vec();
     theirs[target.name] = found->second.shape;
-    if (found->second.read ||
-        (!target.tensor.is_meta() && matches(target.tensor, found->second.dtype, found->second.digests))) {
+    if (found->second.read || (!target.tensor.is_meta() && is_base_of(target.tensor, found->second))) {
       supplied.insert(target.tensor.unsafeGetTensorImpl());
     } else if (request.strict && ours[target.name] == theirs[target.name]) {
       throw other_frozen_weight(source, target.name, target.tensor, found->second.dtype);
@@ -183,6 +183,17 @@ bool matches(const at::Tensor& tensor, c10::ScalarType saved_dtype, const Digest
   const c10::ScalarType dtype = has_own ? tensor.scalar_type() : saved_dtype;
   const auto saved = digests.find(std::string(dtype_name(dtype)));
   return saved != digests.end() && saved->second == digest_as(dtype, tensor);
+}
+
+bool is_base_of(const at::Tensor& tensor, const LazyTensor& left_out) {
+  const auto is_same = [&](const at::Tensor& values) {
+    return matches(values, left_out.dtype, left_out.digests);
+  };
+  if (is_same(tensor)) return true;
+  // The run's model may have had fewer bits than the files that filled it.
+  return left_out.packing && tensor.sizes() == left_out.shape &&
+         (is_same(rounded(tensor, left_out.packing)) ||
+          is_same(rounded(tensor.to(left_out.dtype), left_out.packing)));
 }
 
 FileError other_frozen_weight(const std::filesystem::path& source, const std::string& name,

@@ -45,6 +45,8 @@ std::vector<c10::ScalarType> digest_dtypes(c10::ScalarType own);
 std::uint32_t digest_as(c10::ScalarType dtype, const at::Tensor& tensor);
 /// Whether `tensor` is the weight that had `saved_dtype` and these digests, or that weight rounded.
 bool matches(const at::Tensor& tensor, c10::ScalarType saved_dtype, const Digests& digests);
+/// The same, or whether it is the weight that the run rounded.
+bool is_base_of(const at::Tensor& tensor, const LazyTensor& left_out);
 FileError other_frozen_weight(const std::filesystem::path& source, const std::string& name,
                               const at::Tensor& tensor, c10::ScalarType saved_dtype);
 

@@ -29,6 +29,7 @@ std::string kind_of(const SavedTensor& tensor, const Manifest& manifest) {
   if (tensor.group >= 0) kind += text(" of group {}", tensor.group);
   if (tensor.group >= 0 && manifest.optimizers.size() > 1) kind += text(" of optimizer {}", tensor.optimizer);
   if (tensor.local) kind += ", one for each rank";
+  if (tensor.packing) kind += text(", packed as {}", name_of(tensor.packing.format));
   return tensor.weight ? kind : kind + ", frozen and left out";
 }
 

@@ -7,6 +7,7 @@
 #include "engine/checkpoint/json.h"
 #include "engine/checkpoint/state_dict.h"
 #include "engine/cli/flags.h"
+#include "engine/model/packable.h"
 #include "engine/plan/plan.h"
 #include "engine/util/environment.h"
 #include "engine/util/paths.h"
@@ -20,12 +21,15 @@ namespace {
 constexpr std::int64_t kTiedGradients = 3;
 constexpr std::string_view kAdapterConfig = "adapter_config.json";
 
+bool is_embedding(const std::string& name) {
+  return name.find("embed") != std::string::npos || name.ends_with("wte.weight") ||
+         name.ends_with("shared.weight");
+}
+
 /// Transformers stores a tied embedding once and leaves no mark, so a model's embedding is taken as
 /// tied unless it has an output layer of the same shape.
 bool may_be_tied(const std::string& name, const LazyTensor& tensor, const StateDict& state) {
-  const bool embedding = name.find("embed") != std::string::npos || name.ends_with("wte.weight") ||
-                         name.ends_with("shared.weight");
-  return embedding &&
+  return is_embedding(name) &&
          std::ranges::count(std::views::values(state.tensors), tensor.shape, &LazyTensor::shape) == 1;
 }
 
@@ -89,7 +93,7 @@ ModelSize ModelSize::parse(const std::string& typed) {
   try {
     // A count wins over a folder of the same name, such as 7B. That folder is 7B/.
     if (!is_path && !std::filesystem::is_regular_file(typed, ignored))
-      return {{parse_count("--params", typed)}};
+      return {{parse_count("--params", typed)}, {true}};
   } catch (const std::invalid_argument&) {
     if (!exists_now(typed)) throw;
   }
@@ -99,6 +103,7 @@ ModelSize ModelSize::parse(const std::string& typed) {
   const ModelSize base = size_in(base_of(source));
   size.in_adapter = size.count();
   size.parameters.insert(size.parameters.end(), base.parameters.begin(), base.parameters.end());
+  size.packable.insert(size.packable.end(), base.packable.begin(), base.packable.end());
   size.other_bytes += base.other_bytes;
   return size;
 }
@@ -127,6 +132,10 @@ ModelSize ModelSize::of(StateDict state) {
     } else {
       if (largest == nullptr || elements > element_count(largest->second.shape)) largest = &entry;
       size.parameters.push_back(elements);
+      // A 4-bit file has lost its shapes.
+      const bool was_packed = tensor.shape.size() == 1 && !tensor.read && tensor.digests.empty();
+      size.packable.push_back(was_packed ||
+                              (suits_packing(entry.first, tensor.shape) && !is_embedding(entry.first)));
     }
   }
   if (largest == nullptr) return size;
@@ -144,9 +153,11 @@ Footprint ModelSize::footprint(const EstimateOptions& options) const {
   std::vector<TensorSpec> trained;
   std::vector<TensorSpec> frozen;
   std::int64_t trained_count = 0;
-  for (const std::int64_t elements : parameters) {
+  for (std::size_t p = 0; p < parameters.size(); ++p) {
+    const std::int64_t elements = parameters[p];
     trained.push_back({std::llround(static_cast<double>(elements) * options.trainable), dtype});
-    frozen.push_back({elements - trained.back().count, dtype});
+    frozen.push_back(
+        frozen_spec(elements - trained.back().count, dtype, packable[p] ? options.quantize : Quantize::none));
     trained_count += trained.back().count;
   }
   const Plan plan(trained, options.ranks, options.bucket_bytes);

@@ -21,6 +21,7 @@ struct Footprint {
 
 struct ModelSize {
   std::vector<std::int64_t> parameters;  ///< The elements of each. A tied one appears once.
+  std::vector<bool> packable;            ///< For each.
   std::int64_t other_bytes = 0;          ///< Of buffers, and of integer and packed tensors.
   /// The most elements of gradient that autograd holds at once. Zero if only a count is known.
   std::int64_t largest_gradient = 0;

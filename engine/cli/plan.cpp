@@ -65,8 +65,9 @@ std::vector<std::string> row_for(const EstimateOptions& options) {
 }
 
 std::string settings_text(const EstimateOptions& options) {
-  return text("stage={}, precision=\"{}\"{}", options.stage, name_of(options.precision),
-              options.offload == Offload::none ? "" : text(", offload=\"{}\"", name_of(options.offload)));
+  return text("stage={}, precision=\"{}\"{}{}", options.stage, name_of(options.precision),
+              options.offload == Offload::none ? "" : text(", offload=\"{}\"", name_of(options.offload)),
+              options.quantize == Quantize::none ? "" : text(", quantize=\"{}\"", name_of(options.quantize)));
 }
 
 void print_memory(const ModelSize& model, const Candidates& candidates) {
@@ -191,6 +192,7 @@ int plan_command(const Arguments& arguments) {
   std::string offload;
   std::string cache;
   std::string host_memory;
+  std::string quantize = "none";
   std::int64_t stage = 0;
   std::int64_t ranks = 1;
   std::int64_t ranks_per_host = EstimateOptions().ranks_per_host;
@@ -211,8 +213,8 @@ int plan_command(const Arguments& arguments) {
       .add("--offload", offload, "consider only none, optimizer or all")
       .add("--host-memory", host_memory, "memory of one host, such as 1TB: also considers offload")
       .add("--ranks-per-host", ranks_per_host, 1, 1024, "ranks that share one copy of the weights in stage 3")
-      .add("--cache-bytes", cache,
-           "stage 3's cache of weights, such as 2GB; by default it follows the model");
+      .add("--cache-bytes", cache, "stage 3's cache of weights, such as 2GB; by default it follows the model")
+      .add("--quantize", quantize, "nf4 or int8, to pack what is not trained");
   if (!flags.parse(arguments)) return 0;
   if (params.empty() && memory.empty()) {
     throw std::invalid_argument("give --params or --memory; see shardline plan --help");
@@ -223,12 +225,15 @@ int plan_command(const Arguments& arguments) {
                        : model.in_adapter > 0
                            ? static_cast<double>(model.in_adapter) / static_cast<double>(model.count())
                            : 1;
+  if (share == 1 && parse_quantize(quantize) != Quantize::none)
+    throw std::invalid_argument("--quantize packs frozen weights, so it needs --trainable, such as 0.5%");
   const Candidates candidates =
       candidates_for({.ranks = static_cast<int>(ranks),
                       .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket),
                       .trainable = share,
                       .cache_bytes = cache.empty() ? 0 : parse_bytes("--cache-bytes", cache),
-                      .ranks_per_host = static_cast<int>(ranks_per_host)},
+                      .ranks_per_host = static_cast<int>(ranks_per_host),
+                      .quantize = parse_quantize(quantize)},
                      precision, static_cast<int>(stage), offload, !host_memory.empty());
   const Room room{memory.empty() ? 0 : room_on_device(memory, reserve),
                   host_memory.empty() ? INT64_MAX : memory_size("--host-memory", "host", host_memory)};

@@ -104,6 +104,35 @@ void Kernels::update(const UpdateOperands& o) {
               .coefficients = o.coefficients.get<kernels::Coefficients<double>>()});
 }
 
+namespace {
+
+kernels::QuantizedArgs quantized_args(Quantize format, const View& values, const View& packed) {
+  TORCH_INTERNAL_ASSERT(values.count == in_whole_blocks(values.count) &&
+                        packed.count == packed_bytes(format, values.count));
+  const int bits = bits_of(format);
+  return {values.dtype,
+          bits,
+          values.data,
+          packed.get<std::uint8_t>(),
+          packed.part(values.count * bits / 8, 0).get<float>(),
+          values.count / kernels::kBlock};
+}
+
+}  // namespace
+
+void Kernels::quantize(Quantize format, const View& values, const View& packed) {
+  require("quantize", {&values, &packed});
+  run_quantized(quantized_args(format, values, packed), false);
+}
+
+void Kernels::dequantize(Quantize format, const View& packed, const View& values,
+                         kernels::Interval elements) {
+  require("dequantize", {&values, &packed});
+  run_quantized(quantized_args(format, values, packed)
+                    .part(elements.begin / kernels::kBlock, in_whole_blocks(elements.end) / kernels::kBlock),
+                true);
+}
+
 void Kernels::weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
                               bool add) {
   const View left = View::of(grad_output);

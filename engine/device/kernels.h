@@ -45,6 +45,7 @@ class Kernels {
   virtual ~Kernels() = default;
 
   [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] int rank() const { return rank_; }
   /// Throws PlacementError unless every defined operand is on the device.
   void require(std::string_view launch, std::initializer_list<const View*> operands) const;
 
@@ -60,6 +61,10 @@ class Kernels {
   void join_master(const View& weights, const View& residual, const View& master);
   void split_master(const View& master, const View& weights, const View& residual);
   void update(const UpdateOperands& operands);
+  /// `values` has whole blocks, and `packed` has packed_bytes() for them: all the codes, and then the scales.
+  void quantize(Quantize format, const View& values, const View& packed);
+  /// Writes only the blocks that hold any of `elements`.
+  void dequantize(Quantize format, const View& packed, const View& values, kernels::Interval elements);
   /// `to` (out by in) receives `grad_output` transposed times `input`. Both are contiguous matrices.
   void weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input, bool add);
 
@@ -91,6 +96,7 @@ class Kernels {
   virtual void run_decide(const kernels::DecideArgs& args) = 0;
   virtual void run_coefficients(const kernels::CoefficientArgs& args) = 0;
   virtual void run_convert_master(const kernels::MasterArgs& args) = 0;
+  virtual void run_quantized(const kernels::QuantizedArgs& args, bool to_values) = 0;
   virtual void run_update(const kernels::UpdateArgs& args) = 0;
   virtual void run_weight_gradient(const View& to, const at::Tensor& grad_output, const at::Tensor& input,
                                    bool add) = 0;

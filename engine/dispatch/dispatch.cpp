@@ -23,12 +23,6 @@ std::atomic<void (*)()> error_translator = nullptr;
 /// Held while a storage's Watched is read or replaced.
 std::mutex repointing;
 
-Watcher* watcher_in(c10::StorageImpl& storage) {
-  const std::scoped_lock lock(repointing);
-  const auto* watched = internals::memory_of(storage).cast_context<Watched>(&delete_watched);
-  return watched != nullptr ? watched->watcher.get() : nullptr;
-}
-
 /// Whether the operator looks only at its operands' shapes, dtypes and devices.
 bool needs_no_values(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
@@ -60,14 +54,14 @@ void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   };
   Watcher* without_values = nullptr;
   bool skips_views = false;
-  std::vector<std::pair<Watcher*, bool>> uses;
+  std::vector<std::pair<Watcher*, Use>> uses;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       Watcher* watcher = watcher_of(tensor);
       if (watcher == nullptr) return;
       if (!watcher->has_values()) without_values = watcher;
       skips_views = skips_views || !watcher->sees_views();
-      uses.emplace_back(watcher, may_write(op, i));
+      uses.emplace_back(watcher, Use{tensor, may_write(op, i), op.operator_name().name});
     });
   }
   if (!uses.empty() && needs_no_values(op)) {
@@ -79,7 +73,7 @@ void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   // The operators that this one is made of have the same operands, so they need no second look.
   const c10::impl::ExcludeDispatchKeyGuard once(kHookKey);
   c10::SmallVector<std::shared_ptr<void>> leases;
-  for (const auto& [watcher, writes] : uses) leases.push_back(watcher->before_use(op, writes));
+  for (const auto& [watcher, use] : uses) leases.push_back(watcher->before_use(use));
   if (const CallContext* context = CallContext::current(); context && context->inspector) {
     context->inspector->inspect(op, arguments, run);
   } else {
@@ -112,9 +106,20 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&hook>());
 }
 
+Watcher* watcher_in(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(repointing);
+  const auto* watched = internals::memory_of(storage).cast_context<Watched>(&delete_watched);
+  return watched != nullptr ? watched->watcher.get() : nullptr;
+}
+
 Watcher* watcher_of(const at::Tensor& tensor) {
   if (!tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python)) return nullptr;
   return watcher_in(*tensor.storage().unsafeGetStorageImpl());
+}
+
+at::Tensor addressable(const at::Tensor& tensor) {
+  const Watcher* watcher = watcher_of(tensor);
+  return watcher == nullptr || watcher->has_values() ? tensor : tensor.detach().clone();
 }
 
 void watch_pointers(c10::StorageImpl& storage) {

@@ -11,6 +11,13 @@
 
 namespace shardline {
 
+/// One operand of an operator.
+struct Use {
+  const at::Tensor& tensor;
+  bool writes;
+  std::string_view op;  ///< Such as "aten::mm".
+};
+
 /// Told of each use of a tensor's memory. Views and aliases share their base's watcher.
 class Watcher {
  public:
@@ -22,16 +29,21 @@ class Watcher {
   /// For a watcher without values: may compute the operator in place of its kernel.
   virtual bool answer(const c10::OperatorHandle& /*op*/, torch::jit::Stack& /*stack*/) { return false; }
   /// May throw. The result is kept until the operator has been launched.
-  virtual std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) = 0;
+  virtual std::shared_ptr<void> before_use(const Use& use) = 0;
   /// After watch_pointers(), when a mutable pointer to the memory is first taken. Compiled kernels, NumPy and
   /// torch.save do that even to read.
   virtual void before_pointer() {}
+  /// Before Python copies or saves the storage itself, which neither an operator nor that callback shows.
+  virtual void before_raw_read() { before_pointer(); }
   /// Whether it keeps a write aside, which its store has yet to take in.
   [[nodiscard]] virtual bool holds_write() const { return false; }
 };
 
 /// Null if the tensor's memory has none.
 Watcher* watcher_of(const at::Tensor& tensor);
+Watcher* watcher_in(c10::StorageImpl& storage);
+/// For code that reads memory directly: the tensor, or a copy if its memory does not hold its values.
+at::Tensor addressable(const at::Tensor& tensor);
 
 /// A pointer to `view` that keeps it and `watcher` alive. `device` is for a view that is undefined.
 c10::DataPtr watched_memory(const View& view, std::shared_ptr<Watcher> watcher,

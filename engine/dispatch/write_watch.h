@@ -23,7 +23,7 @@ class WriteWatch {
     offset_ = tensor.storage_offset();
     // NumPy makes a storage fixed in size, and its array holds another tensor on it.
     fixed_ = !storage.resizable();
-    lent_ = fixed_ && storage.use_count() > 1;
+    lent_ = fixed_ && internals::holders_of(storage) > 1;
     watch_pointers(*storage.unsafeGetStorageImpl());
   }
 

@@ -37,7 +37,8 @@ bool complains_of_devices(std::string_view message) {
 }
 
 bool shares_memory(const at::Tensor& a, const at::Tensor& b) {
-  return a.is_same(b) || (a.has_storage() && b.has_storage() && a.storage().is_alias_of(b.storage()));
+  return a.is_same(b) || (a.has_storage() && b.has_storage() &&
+                          a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl());
 }
 
 }  // namespace

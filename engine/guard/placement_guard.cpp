@@ -17,21 +17,6 @@ std::string ignore_hint(const std::string& name) {
 
 }  // namespace
 
-void WeakTensorSet::insert(const at::Tensor& tensor) {
-  // An evaluation or an accumulation of any length must not pile up dead inputs.
-  if (tensors_.size() % 4096 == 4095)
-    std::erase_if(tensors_, [](const auto& entry) { return entry.second.expired(); });
-  tensors_.insert_or_assign(tensor.unsafeGetTensorImpl(), Weak(tensor.getIntrusivePtr()));
-}
-
-std::vector<at::Tensor> WeakTensorSet::take() {
-  std::vector<at::Tensor> alive;
-  for (const auto& [key, weak] : std::exchange(tensors_, {})) {
-    if (at::Tensor tensor(weak.lock()); tensor.defined()) alive.push_back(std::move(tensor));
-  }
-  return alive;
-}
-
 std::string explain(const LooseTensor& loose) {
   return text("It is held in {}, so moving the model does not move it{}.\n{}, or {}.", loose.holder,
               loose.tensor.requires_grad() ? ", and it would never be trained" : "", loose.fix,

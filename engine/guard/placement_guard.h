@@ -2,26 +2,10 @@
 
 #include <unordered_set>
 
+#include "engine/model/weak_tensor_set.h"
 #include "engine/shard/parameter_table.h"
 
 namespace shardline {
-
-/// Tensors by identity, without keeping them alive.
-class WeakTensorSet {
- public:
-  /// A weak pointer keeps a dead tensor's address from being used again while it is a key.
-  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
-  void insert(const at::Tensor& tensor);
-  [[nodiscard]] bool contains(const at::Tensor& tensor) const {
-    return tensors_.contains(tensor.unsafeGetTensorImpl());
-  }
-  /// Empties the set, and returns those that are alive.
-  std::vector<at::Tensor> take();
-
- private:
-  std::unordered_map<const void*, Weak> tensors_;
-};
 
 /// Checks between operators that every parameter and buffer is on the rank's device, and is still the
 /// tensor that was wrapped. Audit checks each operator's operands.

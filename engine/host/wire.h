@@ -108,6 +108,7 @@ class Unpacker {
 template <class... Values>
 std::string to_wire(const Values&... values) {
   Packer packer;
+  packer.bytes.reserve(64);
   packer(values...);
   return std::move(packer.bytes);
 }

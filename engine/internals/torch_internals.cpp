@@ -9,8 +9,11 @@
 #include <unordered_set>
 
 namespace at::autocast {
-TORCH_API void clear_cache();  // its header brings in every operator
-}
+// Their header brings in every operator.
+TORCH_API void clear_cache();
+TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+}  // namespace at::autocast
 
 namespace shardline::internals {
 namespace {
@@ -104,8 +107,16 @@ std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference()
 void bump_version(const at::Tensor& tensor) { autograd::impl::bump_version(tensor); }
 bool is_lazy_zero(const at::Tensor& tensor) { return tensor._is_zerotensor(); }
 void clear_autocast_cache() { at::autocast::clear_cache(); }
+std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device) {
+  if (!at::autocast::is_autocast_enabled(device)) return std::nullopt;
+  return at::autocast::get_autocast_dtype(device);
+}
 bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::any_modes_set(); }
 
+std::size_t holders_of(const c10::Storage& storage) {
+  return storage.use_count() -
+         (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr ? 1 : 0);
+}
 c10::DataPtr& memory_of(c10::StorageImpl& storage) { return storage._mutable_data_ptr_no_checks(); }
 
 void refuse_pointers(c10::StorageImpl& storage, const char* message) {

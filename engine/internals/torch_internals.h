@@ -27,6 +27,8 @@ void bump_version(const at::Tensor& tensor);
 /// Autograd's zeros without memory.
 bool is_lazy_zero(const at::Tensor& tensor);
 void clear_autocast_cache();
+/// Nothing while autocast is off.
+std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device);
 /// Whether the thread is under a TorchDispatchMode, as in tracing.
 bool in_dispatch_mode();
 
@@ -34,6 +36,8 @@ bool in_dispatch_mode();
 
 /// The storage's memory, with none of the checks and callbacks of asking for a pointer.
 c10::DataPtr& memory_of(c10::StorageImpl& storage);
+/// Its use count, less Python's object for it, which lives as long as the storage does.
+std::size_t holders_of(const c10::Storage& storage);
 /// Makes every request for a pointer into `storage` throw `message`, or none if that is null.
 void refuse_pointers(c10::StorageImpl& storage, const char* message);
 /// Whether the next two work. Older versions of torch have no such callback.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "engine/dispatch/dispatch.h"
+
 namespace shardline {
 namespace {
 
@@ -25,6 +27,7 @@ std::optional<std::pair<std::string, std::string>> find_aliases(const std::vecto
           tensor.layout() != c10::kStrided || tensor.key_set().has(c10::DispatchKey::Python)) {
         continue;
       }
+      if (const Watcher* watcher = watcher_of(tensor); watcher && !watcher->has_values()) continue;
       const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
       // Tensors with gaps may interleave and share nothing, so only their first element counts.
       const std::int64_t count = tensor.is_non_overlapping_and_dense() ? tensor.numel() : 1;

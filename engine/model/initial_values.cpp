@@ -91,6 +91,15 @@ InitialValues::InitialValues(Readers readers, const Inventory& inventory, ModelS
            left.front(), left.size() > 1 ? text(" and {} more are", left.size() - 1) : " is", files)));
 }
 
+void InitialValues::derive(const Item& derived, const Item& source,
+                           std::function<at::Tensor(const at::Tensor&)> convert) {
+  const auto read = replaces(source) ? readers_.at(source.tensor.unsafeGetTensorImpl())
+                                     : [own = source.tensor] { return own; };
+  readers_[derived.tensor.unsafeGetTensorImpl()] = [read, convert = std::move(convert)] {
+    return convert(read());
+  };
+}
+
 const at::Tensor& InitialValues::of(const Item& item) {
   const auto reader = readers_.find(item.tensor.unsafeGetTensorImpl());
   if (reader == readers_.end()) return item.tensor;

@@ -23,6 +23,8 @@ class InitialValues {
   }
   /// Of the item's shape, in any dtype and on any device.
   const at::Tensor& of(const Item& item);
+  /// `derived` gets what `convert` makes of the values of `source`.
+  void derive(const Item& derived, const Item& source, std::function<at::Tensor(const at::Tensor&)> convert);
 
  private:
   Readers readers_;

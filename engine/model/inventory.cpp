@@ -5,6 +5,7 @@
 
 #include "engine/device/kernels.h"
 #include "engine/model/aliases.h"
+#include "engine/model/packable.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -100,7 +101,13 @@ class Survey {
       : lines(describe(options)) {
     for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o);
     const Registry registry = model.registry(true);
-    sort_tensors(registry, options, model.never_cast(options.precision));
+    packings_ = packable_weights(registry, model, options);
+    for (const auto& optimizer : optimizers) {
+      if (packings_.empty()) break;
+      for (const ParameterState& state : optimizer->state())
+        packings_.erase(state.parameter.unsafeGetTensorImpl());
+    }
+    sort_tensors(registry, options, model.never_cast(options.precision), model.quantised_parts());
     mark_local(registry, options.rank_local, inventory);
     for (const Item& item : inventory.sharded) {
       require_movable(item, options, job);
@@ -113,7 +120,10 @@ class Survey {
     for (const auto* items : {&inventory.unmanaged, &inventory.buffers}) {
       for (const Item& item : *items) {
         require_movable(item, options, job);
-        lines.push_back(line_for(items == &inventory.buffers ? "buffer" : "parameter", item));
+        lines.push_back(line_for(items == &inventory.buffers ? "buffer"
+                                 : item.packing              ? "packed parameter"
+                                                             : "parameter",
+                                 item));
       }
     }
     require_no_aliases(inventory);
@@ -143,7 +153,9 @@ class Survey {
     }
   }
 
-  void sort_tensors(const Registry& registry, const Options& options, const std::vector<std::string>& wide) {
+  void sort_tensors(const Registry& registry, const Options& options, const std::vector<std::string>& wide,
+                    const std::vector<std::string>& parts) {
+    const std::unordered_set<std::string> quantised(parts.begin(), parts.end());
     const std::unordered_set<std::string> never_cast(wide.begin(), wide.end());
     std::unordered_set<const void*> seen;
     std::unordered_set<std::string> with_statistics;
@@ -156,26 +168,34 @@ class Survey {
     const auto dtype_for = [&](const std::string& name, const at::Tensor& tensor) {
       const bool cast = options.precision != Precision::fp32 && kernel_dtype(tensor.scalar_type()) &&
                         !with_statistics.contains(module_of(name)) && !never_cast.contains(name) &&
-                        !is_ignored(name, options.ignore);
+                        !quantised.contains(name) && !is_ignored(name, options.ignore);
       return cast ? scalar_type(dtype_of(options.precision)) : tensor.scalar_type();
     };
     for (const auto& [name, tensor, persistent] : registry.parameters) {
       if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-      if (const auto place = places_.find(tensor.unsafeGetTensorImpl()); place != places_.end()) {
+      const auto place = places_.find(tensor.unsafeGetTensorImpl());
+      const Packing& packing = packings_[tensor.unsafeGetTensorImpl()];
+      if (place != places_.end() && !packing && (tensor.requires_grad() || !quantised.contains(name))) {
         inventory.sharded.push_back(
             {name, tensor, dtype_for(name, tensor), true, true, place->second.optimizer});
-      } else if (!is_ignored(name, options.ignore)) {
-        inventory.unmanaged.push_back({name, tensor, dtype_for(name, tensor)});
+        continue;
       }
+      if (place != places_.end()) inventory.dormant.push_back(tensor);
+      if (!is_ignored(name, options.ignore))
+        inventory.unmanaged.push_back(
+            {.name = name, .tensor = tensor, .dtype = dtype_for(name, tensor), .packing = packing});
     }
     if (inventory.sharded.empty() && !groups_.empty()) {
       throw std::invalid_argument(
-          "the optimizer holds none of this model's parameters. Make it from model.parameters().");
+          inventory.dormant.empty()
+              ? "the optimizer holds none of this model's parameters. Make it from model.parameters()."
+              : "all of the optimizer's parameters are frozen and quantised. Add an adapter, or pass no "
+                "optimizer.");
     }
     for (const std::vector<ParameterGroup>& groups : groups_) {
       for (const ParameterGroup& group : groups) {
         for (const at::Tensor& tensor : group.parameters) {
-          if (seen.contains(tensor.unsafeGetTensorImpl())) continue;
+          if (seen.contains(tensor.unsafeGetTensorImpl()) || is_frozen_subclass(tensor)) continue;
           const Place& place = places_.at(tensor.unsafeGetTensorImpl());
           // It may meet tensors that we do not cast, so it keeps its dtype.
           inventory.sharded.push_back(
@@ -200,6 +220,7 @@ class Survey {
 
   std::vector<std::vector<ParameterGroup>> groups_;
   std::unordered_map<const void*, Place> places_;
+  std::unordered_map<const void*, Packing> packings_;
 };
 
 }  // namespace

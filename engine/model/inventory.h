@@ -21,12 +21,26 @@ struct Item {
   bool persistent = true;
   int optimizer = -1;  ///< Which of the engine's optimizers holds it, if any.
   bool local = false;  ///< Each rank has its own.
+  Packing packing{};
+
+  /// After wrapping, if it is held whole.
+  [[nodiscard]] std::int64_t bytes() const {
+    return packing ? packed_bytes(packing.format, tensor.numel())
+                   : tensor.numel() * static_cast<std::int64_t>(c10::elementSize(dtype));
+  }
 };
+
+/// A frozen tensor subclass, such as a weight that torchao has quantised. The model shows its inner tensors.
+inline bool is_frozen_subclass(const at::Tensor& tensor) {
+  return !tensor.requires_grad() && tensor.key_set().has(c10::DispatchKey::Python);
+}
 
 struct Inventory {
   std::vector<Item> sharded;    ///< The optimizers' parameters.
   std::vector<Item> unmanaged;  ///< The model's other parameters, unless they are ignored.
   std::vector<Item> buffers;    ///< Unless they are ignored.
+  /// Packed or quantised parameters that an optimizer holds. They count as unmanaged while they are frozen.
+  std::vector<at::Tensor> dormant;
 
   /// Collective, and changes nothing. Throws on all ranks for what the engine cannot train, and for
   /// the first thing in which the ranks differ.

@@ -10,6 +10,20 @@ class ModuleSource final : public ModelSource {
   explicit ModuleSource(std::shared_ptr<torch::nn::Module> model) : model_(std::move(model)) {}
   Registry registry(bool /*with_names*/) override { return registry_of(*model_); }
 
+  PackingHints packing_hints() override {
+    PackingHints hints;
+    for (const auto& module : model_->named_modules()) {
+      const auto is_of = [&](const char* kind) {
+        return module.value()->name().find(kind) != std::string::npos;
+      };
+      if (std::ranges::none_of(std::array{"Embedding", "Norm", "Router", "RNN", "LSTM", "GRU"}, is_of))
+        continue;
+      for (const std::string& name : module.value()->named_parameters(false).keys())
+        hints.exempt.push_back(module.key().empty() ? name : module.key() + "." + name);
+    }
+    return hints;
+  }
+
  private:
   std::shared_ptr<torch::nn::Module> model_;
 };

@@ -30,6 +30,12 @@ struct LooseTensor {
   bool is_parameter = false;
 };
 
+/// What the classes of a model's modules say of its parameters, by their names.
+struct PackingHints {
+  std::vector<std::string> exempt;      ///< Such as an embedding, or the output layer.
+  std::vector<std::string> transposed;  ///< A linear layer's weight that has its inputs first.
+};
+
 class ModelSource {
  public:
   /// What is known of a trainable tensor outside the model.
@@ -47,6 +53,9 @@ class ModelSource {
   virtual std::shared_ptr<StateDict> weights_in(const std::filesystem::path& /*source*/) { return nullptr; }
   /// The parameters that the model needs in their own dtype when the others are cast to `precision`.
   virtual std::vector<std::string> never_cast(Precision /*precision*/) { return {}; }
+  virtual PackingHints packing_hints() = 0;
+  /// The bytes and scales of the weights that another library has quantised. They are never cast or trained.
+  virtual std::vector<std::string> quantised_parts() { return {}; }
   /// The tensor of which this one starts as a copy, or its own name.
   virtual std::string original_of(const std::string& name) { return name; }
   /// The state of the language's own random generators.

@@ -6,8 +6,8 @@ class Loan::LateCopy final : public Watcher, public std::enable_shared_from_this
  public:
   [[nodiscard]] bool has_values() const override { return !source.defined(); }
 
-  std::shared_ptr<void> before_use(const c10::OperatorHandle& /*op*/, bool writes) override {
-    written = written || writes;
+  std::shared_ptr<void> before_use(const Use& use) override {
+    written = written || use.writes;
     if (has_values()) return nullptr;
     const at::Tensor copy = source.to(options, false, true);
     source.reset();

@@ -32,8 +32,7 @@ void Optimizers::require_offload_room(const std::vector<Item>& unmanaged) const 
   if (!offloads.optimizer && !offloads.parameters) return;
   std::int64_t weights = 0;
   std::int64_t shards = 0;
-  for (const Item& item : unmanaged)
-    weights += item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
+  for (const Item& item : unmanaged) weights += item.bytes();
   for (int b = 0; b < table_.plan().bucket_count(); ++b) {
     const Bucket& bucket = table_.plan().bucket(b);
     weights += bucket.bytes();
@@ -155,7 +154,7 @@ void Optimizers::update(ShardedOptimizer& optimizer) {
     if (table_.holds_any(b, own)) buckets.push_back(b);
   }
   for (int p = 0; p < table_.count(); ++p) {
-    if (own[p]) weights_.trained().insert(table_[p].tensor.unsafeGetTensorImpl());
+    if (own[p]) ModelWeights::trained().insert(table_[p].tensor);
   }
   optimizer.rule().update({optimizer.settings(), own, buckets, gradients_.scaling().factors,
                            decision_.outcome, [&](int bucket) { weights_.store().publish(bucket); }});

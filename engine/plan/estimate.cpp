@@ -22,6 +22,11 @@ std::int64_t staging_bytes(const Plan& plan, Sharding offloaded) {
   return largest > 0 ? largest + kMostShards * kStagingAlignment : 0;
 }
 
+TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format) {
+  return format == Quantize::none ? TensorSpec{count, dtype}
+                                  : TensorSpec{packed_bytes(format, count), DType::byte};
+}
+
 std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes) {
   return std::max(largest_weight_bytes, bucket_bytes) + 3 * bucket_bytes;
 }
@@ -93,7 +98,7 @@ Memory estimate(std::int64_t count, const EstimateOptions& options) {
     throw std::invalid_argument(
         text("bucket_bytes={} gives more than {} buckets; raise it", options.bucket_bytes, kMostBuckets));
   }
-  const TensorSpec frozen{count - trained.count, trained.dtype};
+  const TensorSpec frozen = frozen_spec(count - trained.count, trained.dtype, options.quantize);
   return estimate(Plan({&trained, 1}, options.ranks, options.bucket_bytes),
                   Plan({&frozen, 1}, 1, options.bucket_bytes), 0, options);
 }

@@ -14,6 +14,7 @@ constexpr Names kPrecisions{"fp32", "bf16", "fp16"};
 constexpr Names kOverlaps{"none", "backward", "full"};
 constexpr Names kOffloads{"none", "optimizer", "all"};
 constexpr Names kRules{"fused", "by slice", "by tensor"};
+constexpr Names kFormats{"none", "nf4", "int8"};
 
 template <class Enum>
 Enum parse(std::string_view option, const Names& names, std::string_view name) {
@@ -30,11 +31,13 @@ Precision parse_precision(std::string_view name) { return parse<Precision>("prec
 Overlap parse_overlap(std::string_view name) { return parse<Overlap>("overlap", kOverlaps, name); }
 Offload parse_offload(std::string_view name) { return parse<Offload>("offload", kOffloads, name); }
 Rule parse_rule(std::string_view name) { return parse<Rule>("rule", kRules, name); }
+Quantize parse_quantize(std::string_view name) { return parse<Quantize>("quantize", kFormats, name); }
 
 std::string_view name_of(Precision precision) { return kPrecisions.at(static_cast<std::size_t>(precision)); }
 std::string_view name_of(Overlap overlap) { return kOverlaps.at(static_cast<std::size_t>(overlap)); }
 std::string_view name_of(Offload offload) { return kOffloads.at(static_cast<std::size_t>(offload)); }
 std::string_view name_of(Rule rule) { return kRules.at(static_cast<std::size_t>(rule)); }
+std::string_view name_of(Quantize quantize) { return kFormats.at(static_cast<std::size_t>(quantize)); }
 
 void validate_max_grad_norm(std::optional<double> norm) {
   if (norm && !(*norm > 0)) {
@@ -77,7 +80,8 @@ std::vector<std::string> describe(const Options& options) {
           text("rank_local=[{}]", joined(options.rank_local)),
           text("reduce_in_fp32={}", options.reduce_in_fp32),
           text("offload={}", name_of(options.offload)),
-          text("cache_bytes={}", options.cache_bytes)};
+          text("cache_bytes={}", options.cache_bytes),
+          text("quantize={}", name_of(options.quantize))};
 }
 
 DType dtype_of(Precision precision) {

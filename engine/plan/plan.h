@@ -108,6 +108,9 @@ constexpr std::int64_t kStagingAlignment = 256;
 /// The size of one of them: all that the update of a bucket takes from host memory.
 std::int64_t staging_bytes(const Plan& plan, Sharding offloaded);
 
+/// A frozen tensor as it is held: its bytes, if `format` packs it.
+TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format);
+
 /// Room for the largest weight, and for three buckets that are fetched ahead of their use.
 std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes);
 

@@ -6,7 +6,7 @@
 namespace shardline {
 
 std::vector<std::string> way_out(const std::string& device, const Memory& held, const Plan& plan,
-                                 const Plan& frozen, const EstimateOptions& present) {
+                                 const Plan& frozen, std::int64_t packable, const EstimateOptions& present) {
   const auto size = [](std::int64_t bytes) { return bytes_text(static_cast<double>(bytes)); };
   const std::int64_t needed = estimate(plan, frozen, 0, present).total;
   std::int64_t least = needed;
@@ -25,13 +25,22 @@ std::vector<std::string> way_out(const std::string& device, const Memory& held, 
     if (next.offload != present.offload) changes.push_back(text("offload=\"{}\"", name_of(next.offload)));
     settings.push_back(text("{} ({})", joined(changes, " with "), size(bytes)));
   }
+  const std::int64_t saved =
+      packable /
+      (sharding_of(present.stage).parameters ? std::min(present.ranks, present.ranks_per_host) : 1);
+  const bool on_card = !offloaded_of(present.stage, present.offload, false).parameters;
+  const std::string packing =
+      on_card && 20 * saved > needed
+          ? text(" quantize=\"nf4\" would save about {}, but rounds the frozen weights.", size(saved))
+          : "";
   return {text("shardline holds {} on {}: {} of weights, {} of gradients, {} of optimizer state and {} of "
                "buffers. Under Adam, these settings need about {}.",
                size(held.total), device, size(held.parameters), size(held.gradients), size(held.optimizer),
                size(held.scratch), size(needed)),
-          settings.empty()
-              ? "No stage or offload needs less. A smaller bucket_bytes or cache_bytes shrinks the buffers."
-              : text("To need less, try {}.", joined(settings, ", then ")),
+          (settings.empty()
+               ? "No stage or offload needs less. A smaller bucket_bytes or cache_bytes shrinks the buffers."
+               : text("To need less, try {}.", joined(settings, ", then "))) +
+              packing,
           "Activations come on top of that. A smaller micro-batch or activation checkpointing shrinks them."};
 }
 

@@ -8,8 +8,9 @@
 namespace shardline {
 
 /// The lines for a rank whose `device` has run out of memory: what the engine holds there, and the settings
-/// that would hold less, with the fastest first. The other arguments are those of estimate().
+/// that would hold less, with the fastest first. `packable` is what NF4 would save of `frozen`. The other
+/// arguments are those of estimate().
 std::vector<std::string> way_out(const std::string& device, const Memory& held, const Plan& plan,
-                                 const Plan& frozen, const EstimateOptions& present);
+                                 const Plan& frozen, std::int64_t packable, const EstimateOptions& present);
 
 }  // namespace shardline

@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
+#include "engine/dispatch/dispatch.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -30,7 +31,7 @@ at::Tensor checksum_of(const at::Tensor& tensor) {
 }  // namespace
 
 void Fingerprints::add_bytes(const std::string& name, const at::Tensor& tensor) {
-  const at::Tensor checksum = checksum_of(tensor);
+  const at::Tensor checksum = checksum_of(addressable(tensor));
   if (checksum.is_cpu()) return add(name, checksum.item<std::int64_t>());
   prints_.push_back({name, 0, checksum});
 }

@@ -75,11 +75,11 @@ bool StandIn::is_covered_by(const at::Tensor& tensor) const {
          tensor.is_non_overlapping_and_dense() && !tensor.is_neg();
 }
 
-std::shared_ptr<void> StandIn::before_use(const c10::OperatorHandle& op, bool writes) {
+std::shared_ptr<void> StandIn::before_use(const Use& use) {
   if (!gathered_) gather();
-  if (!writes) return nullptr;
+  if (!use.writes) return nullptr;
   written_ = true;
-  if (owner_ != nullptr) owner_->edits.add(name_, op.operator_name().name);
+  if (owner_ != nullptr) owner_->edits.add(name_, std::string(use.op));
   return nullptr;
 }
 

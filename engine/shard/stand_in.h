@@ -66,7 +66,7 @@ class StandIn final : public Watcher {
 
   [[nodiscard]] bool has_values() const override { return gathered_; }
   bool answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
-  std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) override;
+  std::shared_ptr<void> before_use(const Use& use) override;
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] int parameter() const { return parameter_; }

@@ -17,6 +17,11 @@ bool is_plain(const at::Tensor& tensor) {
          !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
+/// is_alias_of() would ask for an address, which a packed weight lacks.
+const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
+
 }  // namespace
 
 void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vector<Item>& buffers,
@@ -32,7 +37,7 @@ void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vec
       if (initial.replaces(item)) moved.copy_(initial.of(item));
       if (is_plain(moved) && !moved.is_non_overlapping_and_dense()) moved = moved.contiguous();
       if (items == &parameters) item.tensor.mutable_grad().reset();
-      if (!is_plain(moved) || !moved.is_alias_of(item.tensor)) set_data(item.tensor, moved);
+      if (!is_plain(moved) || storage_of(moved) != storage_of(item.tensor)) set_data(item.tensor, moved);
       if (!is_plain(moved) || item.local) continue;
       tensors.push_back(item.tensor);
       if (items != &buffers || !item.persistent) continue;

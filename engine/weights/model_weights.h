@@ -1,8 +1,8 @@
 #pragma once
 
-#include <unordered_set>
-
+#include "engine/model/weak_tensor_set.h"
 #include "engine/shard/unsharded_tensors.h"
+#include "engine/weights/packed_weights.h"
 #include "engine/weights/parameter_store.h"
 #include "engine/weights/weight_edits.h"
 
@@ -23,6 +23,11 @@ class ModelWeights {
   /// Takes back the optimizers' parameters that were given other memory.
   void rebind();
 
+  /// The names of the weights that are packed by now.
+  [[nodiscard]] std::vector<std::string> quantized();
+  /// Adds to `parameters`, `scratch` and `host`.
+  void count(Memory& memory) const;
+
   /// What the user has done since the last update. Its flags are combined by "or".
   struct Report {
     WeightEdits::Report edits;
@@ -40,8 +45,8 @@ class ModelWeights {
   /// Collective. `work` may write the shards, and publishes those that it has written.
   void update(bool overlaps_next_use, const std::function<void()>& work);
 
-  /// By their TensorImpl, the weights that any step of the run may have changed.
-  [[nodiscard]] std::unordered_set<const void*>& trained() { return trained_; }
+  /// The weights that any step of the run may have changed, also under an earlier engine.
+  [[nodiscard]] static WeakTensorSet& trained();
 
  private:
   /// A frozen weight that the store has taken, as the store laid it out.
@@ -53,10 +58,10 @@ class ModelWeights {
   Partition& partition_;
   ModelSource& model_;
   std::unique_ptr<ParameterStore> store_;
+  PackedWeights packed_;
   WeightEdits edits_;
   UnshardedTensors unsharded_;
   std::vector<Frozen> frozen_;
-  std::unordered_set<const void*> trained_;
   int parameters_ = 0;  ///< Of the table, those that were taken in.
   bool warned_of_copy_ = false;
 };

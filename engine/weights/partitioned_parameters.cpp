@@ -13,10 +13,6 @@ namespace {
 /// What the allocators of both the CPU and CUDA would give a tensor of its own.
 constexpr std::int64_t kFrozenAlignment = 256;
 
-std::int64_t bytes_of(const Item& item) {
-  return item.tensor.numel() * static_cast<std::int64_t>(c10::elementSize(item.dtype));
-}
-
 bool can_partition(const Item& item) {
   const at::Tensor& tensor = item.tensor;
   return !item.local && !tensor.requires_grad() && tensor.numel() > 0 && tensor.layout() == c10::kStrided &&
@@ -51,7 +47,8 @@ class PartitionedParameters final : public ParameterStore {
     services_->hooked = !on_cpu_ || parts.options.cache_bytes > 0;
     if (services_->hooked)
       services_->cache =
-          &cache_.emplace(parts.device, comm_, shared_.mapper(), parts.options.overlap != Overlap::none);
+          &cache_.emplace(parts.device, comm_, shared_.mapper(), parts.options.overlap != Overlap::none,
+                          UseOrder(table_.count() == 0));
     services_->allocate = [this](std::int64_t bytes) { return allocate_private(bytes); };
   }
 
@@ -103,7 +100,7 @@ class PartitionedParameters final : public ParameterStore {
     std::vector<TensorSpec> specs;
     for (const Item& item : items)
       specs.push_back(
-          {(bytes_of(item) + kFrozenAlignment - 1) / kFrozenAlignment * kFrozenAlignment, DType::byte});
+          {(item.bytes() + kFrozenAlignment - 1) / kFrozenAlignment * kFrozenAlignment, DType::byte});
     const Plan plan(specs, parts_.topology.sharers.size(), parts_.options.bucket_bytes);
     frozen_.resize(items.size());
     for (int b = 0; b < plan.bucket_count(); ++b) {
@@ -209,7 +206,7 @@ class PartitionedParameters final : public ParameterStore {
   [[nodiscard]] std::shared_ptr<SharedWeight> weight_at(int block, std::int64_t offset,
                                                         const Item& item) const {
     return std::make_shared<SharedWeight>(services_, block, offset,
-                                          blocks_[block].readable.part(offset, bytes_of(item)));
+                                          blocks_[block].readable.part(offset, item.bytes()));
   }
 
   static void move_in(std::shared_ptr<SharedWeight>& weight, const at::Tensor& tensor,
@@ -226,7 +223,7 @@ class PartitionedParameters final : public ParameterStore {
                                             InitialValues& initial) {
     const std::vector<std::int64_t> sizes = item.tensor.sizes().vec();
     const std::vector<std::int64_t> order = memory_order(item.tensor);
-    const View bytes = parts_.device.kernels->allocate(DType::byte, bytes_of(item));
+    const View bytes = parts_.device.kernels->allocate(DType::byte, item.bytes());
     if (table_.rank() == 0)
       tensor_over(bytes.storage, item.dtype, sizes, strides_for(sizes, order)).copy_(initial.of(item));
     comm_.broadcast(bytes);

@@ -44,14 +44,14 @@ View SharedWeight::take_private() {
   return copy;
 }
 
-std::shared_ptr<void> SharedWeight::before_use(const c10::OperatorHandle& /*op*/, bool writes) {
+std::shared_ptr<void> SharedWeight::before_use(const Use& use) {
   if (!services_->hooked) return nullptr;
   const std::scoped_lock lock(services_->mutex);
   // NumPy makes a storage fixed in size, and goes on using the pointer that it has taken.
   if (const auto storage = storage_.lock(); !storage || !storage->resizable()) return nullptr;
   // A dispatch mode, as of selective checkpointing, must see only the user's own operators.
   const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
-  if (writes) make_private();
+  if (use.writes) make_private();
   if (private_.defined() || services_->cache == nullptr) return nullptr;
   if (auto entry = services_->cache->acquire(block_)) cached_ = std::move(entry);
   ++readers_;

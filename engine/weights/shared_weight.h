@@ -45,7 +45,7 @@ class SharedWeight final : public Watcher, public std::enable_shared_from_this<S
 
   [[nodiscard]] bool sees_views() const override { return false; }
   [[nodiscard]] bool holds_write() const override { return private_.defined(); }
-  std::shared_ptr<void> before_use(const c10::OperatorHandle& op, bool writes) override;
+  std::shared_ptr<void> before_use(const Use& use) override;
 
  private:
   void repoint();

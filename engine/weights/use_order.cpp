@@ -22,7 +22,7 @@ std::size_t UseOrder::find(int before, int block) const {
 
 bool UseOrder::use(int block) {
   if (block == last_) return false;
-  if (seen_.size() == kMostUses) next_step();
+  if (seen_.size() == kMostUses || (takes_no_steps_ && !seen_.empty() && block == seen_.front())) next_step();
   // The block before it tells a forward from a backward, also after a step has left the prediction.
   std::size_t place = find(std::exchange(last_, block), block);
   if (place == kNever) place = find(kAny, block);

@@ -10,6 +10,9 @@ namespace shardline {
 /// Predicts the order in which blocks of weights are used, from their order in the last step.
 class UseOrder {
  public:
+  /// For a model that takes no steps, each return to its first block counts as one.
+  explicit UseOrder(bool takes_no_steps = false) : takes_no_steps_(takes_no_steps) {}
+
   /// Notes a use. Returns false if the last use was of the same block.
   bool use(int block);
   /// The uses so far become the prediction.
@@ -27,6 +30,7 @@ class UseOrder {
   /// The first use of `block` after `before` from `next_` on, or else in the next step.
   [[nodiscard]] std::size_t find(int before, int block) const;
 
+  bool takes_no_steps_;
   std::vector<int> seen_;
   std::vector<int> expected_;
   /// Where in `expected_` each block follows each other one, or any.

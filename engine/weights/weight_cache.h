@@ -15,8 +15,13 @@ class WeightCache {
     std::unique_ptr<Event> fetched;
   };
 
-  WeightCache(DeviceContext& device, Communicator& comm, std::shared_ptr<Mapper> mapper, bool prefetches)
-      : device_(device), comm_(comm), copier_(device, std::move(mapper)), prefetches_(prefetches) {}
+  WeightCache(DeviceContext& device, Communicator& comm, std::shared_ptr<Mapper> mapper, bool prefetches,
+              UseOrder order)
+      : device_(device),
+        comm_(comm),
+        copier_(device, std::move(mapper)),
+        prefetches_(prefetches),
+        order_(std::move(order)) {}
 
   /// Blocks are numbered in the order of these calls. `bucket` labels the block's spans. A fetch copies
   /// the `runs` one by one.

@@ -20,7 +20,7 @@ class UseWatcher final : public Watcher {
 
   [[nodiscard]] bool sees_views() const override { return false; }
 
-  std::shared_ptr<void> before_use(const c10::OperatorHandle& /*op*/, bool /*writes*/) override {
+  std::shared_ptr<void> before_use(const Use& /*use*/) override {
     before_pointer();
     return nullptr;
   }

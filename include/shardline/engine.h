@@ -41,6 +41,8 @@ class Engine {
          const Options& options = {});
   Engine(std::shared_ptr<torch::nn::Module> model, const std::vector<OptimizerRef>& optimizers,
          const World& world, const Options& options = {});
+  /// A companion, such as a teacher: freezes the model, and partitions, packs or offloads it.
+  Engine(std::shared_ptr<torch::nn::Module> model, const World& world, const Options& options = {});
   Engine(Engine&& other) noexcept;
   Engine& operator=(Engine&& other) noexcept;
   ~Engine();
@@ -81,6 +83,8 @@ class Engine {
                          const SaveOptions& options = {});
 
   [[nodiscard]] Memory memory() const;
+  /// The names of the weights that `quantize` holds packed.
+  [[nodiscard]] std::vector<std::string> quantized();
 
   /// Records the steps that `steps` takes.
   Profile profile(const std::function<void()>& steps);
@@ -129,6 +133,12 @@ class ShardedEngine : public Engine {
   ShardedEngine(const torch::nn::ModuleHolder<Model>& model, const std::vector<OptimizerRef>& optimizers,
                 const World& world, const Options& options = {})
       : ShardedEngine(model.ptr(), optimizers, world, options) {}
+
+  ShardedEngine(std::shared_ptr<Model> model, const World& world, const Options& options = {})
+      : Engine(model, world, options), model_(std::move(model)) {}
+
+  ShardedEngine(const torch::nn::ModuleHolder<Model>& model, const World& world, const Options& options = {})
+      : ShardedEngine(model.ptr(), world, options) {}
 
   /// Places the inputs, then calls the model.
   template <class... Inputs>

@@ -24,8 +24,9 @@ struct EstimateOptions {
   double trainable = 1;  ///< The share of the parameters that is trained. The rest cost only their own bytes.
   Offload offload = Offload::none;
   std::int64_t cache_bytes = 0;
-  int ranks_per_host = 8;  ///< At most. Stage 3 partitions the weights over these.
-  bool on_cpu = false;     ///< CPU ranks offload nothing, and read their weights without a cache.
+  int ranks_per_host = 8;              ///< At most. Stage 3 partitions the weights over these.
+  bool on_cpu = false;                 ///< CPU ranks offload nothing, and read their weights without a cache.
+  Quantize quantize = Quantize::none;  ///< All that is not trained is taken to be packed.
 };
 
 /// What a rank would hold for `count` parameters under Adam.

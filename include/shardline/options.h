@@ -26,6 +26,9 @@ enum class Offload : std::uint8_t { none, optimizer, all };
 /// How an optimizer's update is divided among the ranks. docs/optimizers.md describes each.
 enum class Rule : std::uint8_t { fused, by_slice, by_tensor };
 
+/// How frozen weights are stored: as they are, or packed in four or eight bits. See docs/quantize.md.
+enum class Quantize : std::uint8_t { none, nf4, int8 };
+
 struct Options {
   /// 1 partitions optimizer state, 2 gradients too, and 3 also the weights.
   int stage = 2;
@@ -59,6 +62,10 @@ struct Options {
   /// Further sources after `weights`, such as trained layers for a base model. The last to hold a tensor
   /// wins.
   std::vector<std::filesystem::path> more_weights{};
+  /// Rounds the frozen weights and stores them packed. The model keeps its classes, shapes and dtypes.
+  Quantize quantize = Quantize::none;
+  /// Paths in the model, or parts of paths, that `quantize` leaves alone.
+  std::vector<std::string> unquantized{};
 };
 
 struct BackwardOptions {
@@ -73,10 +80,12 @@ Precision parse_precision(std::string_view name);
 Overlap parse_overlap(std::string_view name);
 Offload parse_offload(std::string_view name);
 Rule parse_rule(std::string_view name);
+Quantize parse_quantize(std::string_view name);
 
 std::string_view name_of(Precision precision);
 std::string_view name_of(Overlap overlap);
 std::string_view name_of(Offload offload);
 std::string_view name_of(Rule rule);
+std::string_view name_of(Quantize quantize);
 
 }  // namespace shardline

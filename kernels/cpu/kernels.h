@@ -17,4 +17,7 @@ void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end);
 
 void convert_master(const MasterArgs& args);
 
+void quantize(const QuantizedArgs& args);
+void dequantize(const QuantizedArgs& args);
+
 }  // namespace shardline::kernels::cpu

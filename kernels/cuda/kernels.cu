@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/levels.h"
 #include "kernels/math.h"
 
 namespace shardline::kernels::cuda {
@@ -202,7 +203,59 @@ __global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
   if constexpr (R == Moments::both) vector_at<Real>(args.second, v) = second;
 }
 
+template <class T, int Bits>
+struct QuantizeBlock {
+  QuantizedArgs args;
+  __device__ void operator()(std::int64_t block) const { quantize_block<T, Bits>(args, block); }
+};
+
+/// Vectors that a thread writes, so that filling the table of levels costs little.
+constexpr int kDequantizeRounds = 4;
+
+/// A thread writes 128 bits at a time, beside its neighbours'. The 16 levels lie in 16 banks of shared
+/// memory, so looking them up has no conflicts.
+template <class T, int Bits>
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(QuantizedArgs args) {
+  constexpr int kWidth = 16 / sizeof(T);
+  using Codes = Vector<std::uint8_t, kWidth * Bits / 8>;
+  __shared__ float levels[kNf4Levels];
+  if (threadIdx.x < kNf4Levels) levels[threadIdx.x] = nf4_level(static_cast<int>(threadIdx.x));
+  __syncthreads();
+#pragma unroll
+  for (int round = 0; round < kDequantizeRounds; ++round) {
+    const std::int64_t v = (std::int64_t{blockIdx.x} * kDequantizeRounds + round) * kThreads + threadIdx.x;
+    const std::int64_t block = v / (kBlock / kWidth);
+    if (block >= args.blocks) return;
+    const Codes codes = reinterpret_cast<const Codes*>(args.codes)[v];
+    const float scale = args.scales[block];
+    Vector<T, kWidth> values;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const std::uint8_t byte = codes.lane[i * Bits / 8];
+      values.lane[i] =
+          dequantized<T>(Bits == 8 ? int8_level(byte) : levels[i % 2 == 0 ? byte >> 4 : byte & 15], scale);
+    }
+    static_cast<Vector<T, kWidth>*>(args.values)[v] = values;
+  }
+}
+
 }  // namespace
+
+void quantize(const QuantizedArgs& args, cudaStream_t stream) {
+  with_format(args, [&](auto zero, auto bits) {
+    for_each_index(args.blocks, QuantizeBlock<decltype(zero), decltype(bits)::value>{args}, stream);
+  });
+  check_launch("quantize");
+}
+
+void dequantize(const QuantizedArgs& args, cudaStream_t stream) {
+  const std::int64_t threads = args.blocks * kBlock * size_of(args.dtype) / 16 / kDequantizeRounds;
+  with_format(args, [&](auto zero, auto bits) {
+    dequantize_kernel<decltype(zero), decltype(bits)::value>
+        <<<blocks_for(threads), kThreads, 0, stream>>>(args);
+  });
+  check_launch("dequantize");
+}
 
 void pack(const PackArgs& args, cudaStream_t stream) {
   const auto addresses =

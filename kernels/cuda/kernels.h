@@ -16,6 +16,8 @@ void decide(const DecideArgs& args, cudaStream_t stream);
 void coefficients(const CoefficientArgs& args, cudaStream_t stream);
 void convert_master(const MasterArgs& args, cudaStream_t stream);
 void update(const UpdateArgs& args, cudaStream_t stream);
+void quantize(const QuantizedArgs& args, cudaStream_t stream);
+void dequantize(const QuantizedArgs& args, cudaStream_t stream);
 
 /// Runs on the handle's stream, and accumulates 16-bit products in fp32.
 void gemm(cublasHandle_t handle, DType dtype, const GemmLayout& layout, const void* a, const void* b, void* c,

@@ -119,6 +119,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
         trains, life_cycle = not evaluation_mode and is_trainable(model), self._life_cycle
         if not trains and self._fills and life_cycle.lacks_values(model) and is_candidate(model):
             life_cycle.fill(model, self._ddp_options)
+        elif not trains and life_cycle.shrinks and not is_placed(model) and device_placement is not False:
+            life_cycle.fill(model, self._ddp_options, companion=True)
         if life_cycle.places and (trains or is_placed(model)):
             device_placement = False
         # In this mode Accelerate does all but add DDP: placement, autocast and compilation.

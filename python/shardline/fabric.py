@@ -49,7 +49,7 @@ class ShardlineStrategy(Ranks, DDPStrategy):
         self._prepared = self._prepared or Prepared(self._life_cycle)
 
     def module_to_device(self, module: nn.Module) -> None:
-        if self._life_cycle.places and is_candidate(module):
+        if self._life_cycle.shrinks or (self._life_cycle.places and is_candidate(module)):
             self._life_cycle.receive(module, self.root_device)
         else:
             super().module_to_device(module)

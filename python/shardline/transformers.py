@@ -1,6 +1,8 @@
 """`sharded(Trainer, stage=2)` in place of Transformers' Trainer. Needs the `transformers` extra."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -127,12 +129,25 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._life_cycle.restore(self.model, self.accelerator._ddp_options)
-        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        with self._keeping_adapter_parameters():
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
         self._load_converted(resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
-        super()._load_best_model()
+        with self._keeping_adapter_parameters():
+            super()._load_best_model()
         self._load_converted(self.state.best_model_checkpoint)
+
+    @contextlib.contextmanager
+    def _keeping_adapter_parameters(self) -> Iterator[None]:
+        """PEFT's load replaces 16-bit parameters by fp32 ones, which the optimizer would not hold."""
+        model: Any = uncompiled(self.model)
+        if hasattr(type(model), "get_base_model"):
+            vars(model)["load_adapter"] = functools.partial(model.load_adapter, autocast_adapter_dtype=False)
+        try:
+            yield
+        finally:
+            vars(model).pop("load_adapter", None)
 
     def _load_converted(self, folder: Any) -> None:
         """save_pretrained renames and splits some models' tensors, which the Trainer then skips."""

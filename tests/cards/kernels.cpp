@@ -74,6 +74,28 @@ void convert_master(const MasterArgs& args, cudaStream_t stream) {
                        args.count, reads});
 }
 
+namespace {
+
+QuantizedArgs on_host(const cards::Kernel& kernel, const QuantizedArgs& args, bool to_values) {
+  const std::int64_t count = args.blocks * kBlock;
+  return {args.dtype,
+          args.bits,
+          kernel.use(aligned(args.values), count * size_of(args.dtype), to_values),
+          static_cast<std::uint8_t*>(kernel.use(aligned(args.codes), count * args.bits / 8, !to_values)),
+          static_cast<float*>(kernel.use(args.scales, args.blocks * sizeof(float), !to_values)),
+          args.blocks};
+}
+
+}  // namespace
+
+void quantize(const QuantizedArgs& args, cudaStream_t stream) {
+  cpu::quantize(on_host(cards::Kernel("quantize", stream), args, false));
+}
+
+void dequantize(const QuantizedArgs& args, cudaStream_t stream) {
+  cpu::dequantize(on_host(cards::Kernel("dequantize", stream), args, true));
+}
+
 void update(const UpdateArgs& args, cudaStream_t stream) {
   const cards::Kernel use("update", stream);
   const std::int64_t wide = args.count * size_of(wide_of(args.dtype));

@@ -22,6 +22,6 @@ def joins_no_world():
     yield
     if torch.distributed.is_initialized() or torch.cuda.is_initialized():
         pytest.exit(
-            f"{os.environ['PYTEST_CURRENT_TEST']} started CUDA or joined a world, which forked ranks would inherit.",
+            f"{os.environ['PYTEST_CURRENT_TEST']} left CUDA or a world for forked ranks to inherit.",
             1,
         )

@@ -119,6 +119,13 @@ class Counting(nn.Linear):
         self.state = state
 
 
+def nf4(weight):
+    """The values that bitsandbytes gives it."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    return dequantize_4bit(*quantize_4bit(weight.detach(), quant_type="nf4"))
+
+
 def adamw(model, **options):
     """The large epsilon keeps Adam from hiding a gradient of the wrong scale."""
     return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-2, weight_decay=0.1, **options)

@@ -178,7 +178,7 @@ def test_a_model_that_is_prepared_alone_has_its_values_at_once(tmp_path):
             sum(squared(reference, rank, 0) / 2 for rank in range(2)).backward()
             expected.step()
             assert_same_weights(prepared.module, reference)
-        assert owner.engine.memory().parameters == wrap(mlp(), stage=stage).memory().parameters
+        assert owner.engine._core.memory().parameters == wrap(mlp(), stage=stage).memory().parameters
 
         trained_once = copy.deepcopy(net)
         take_optimizer(adamw(model))

@@ -80,6 +80,14 @@ class SimulatedKernels final : public Kernels {
     kernels::cpu::convert_master(a);
   }
 
+  void run_quantized(const kernels::QuantizedArgs& a, bool to_values) override {
+    begin_kernel(device(), to_values ? "dequantize" : "quantize");
+    access(a.values, a.blocks * kernels::kBlock * size_of(a.dtype), to_values);
+    access(a.codes, a.blocks * kernels::kBlock * a.bits / 8, !to_values);
+    access(a.scales, bytes_of(a.scales, a.blocks), !to_values);
+    to_values ? kernels::cpu::dequantize(a) : kernels::cpu::quantize(a);
+  }
+
   void run_update(const kernels::UpdateArgs& a) override {
     begin_kernel(device(), "update");
     const std::int64_t wide = a.count * size_of(kernels::wide_of(a.dtype));

@@ -94,17 +94,37 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def before_copying_storages(callback: Callable[[torch.Tensor], None]) -> None:
-    """deepcopy() copies a storage, and neither an operator nor the callback on pointers shows that."""
-    copy = torch.UntypedStorage.copy_
+def before_reading_storages(callback: Callable[[torch.UntypedStorage], None]) -> None:
+    """deepcopy() and torch.save() read a storage, which no operator and no callback on pointers shows."""
+    copy, address = torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr
 
     @functools.wraps(copy)
     def copy_(self: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(source, torch.UntypedStorage) and source.device.type != "meta":
-            callback(torch.empty(0, dtype=torch.uint8, device=source.device).set_(source))
+        if isinstance(source, torch.UntypedStorage):
+            callback(source)
         return copy(self, source, *args, **kwargs)
 
-    torch.UntypedStorage.copy_ = copy_  # type: ignore[method-assign]
+    @functools.wraps(address)
+    def data_ptr(self: Any) -> int:
+        callback(self)
+        return address(self)
+
+    torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr = copy_, data_ptr  # type: ignore[method-assign]
+
+
+def inner_tensors(subclass: Any) -> dict[str, torch.Tensor]:
+    parts = {name: getattr(subclass, name) for name in subclass.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def rebuild_subclass(subclass: Any) -> None:
+    """In place. It then reports the device to which its inner tensors have moved."""
+    names, context = subclass.__tensor_flatten__()
+    for inner in inner_tensors(subclass).values():
+        if hasattr(inner, "__tensor_flatten__"):
+            rebuild_subclass(inner)
+    parts = {name: getattr(subclass, name) for name in names}
+    subclass.data = type(subclass).__tensor_unflatten__(parts, context, subclass.size(), subclass.stride())
 
 
 def _modules_keep_their_tables() -> bool:

@@ -2,8 +2,9 @@
 
 import atexit
 import contextlib
+import copy
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
@@ -15,22 +16,26 @@ from .. import _core, _world
 from .._base.arguments import byte_count, whole_number
 from .._base.torch_internals import (
     before_compiling,
-    before_copying_storages,
+    before_reading_storages,
     has_compiled,
     pass_higher_order_operators,
 )
 from .._checkpoints import CheckpointCalls, Path
+from .._models import quantised
 from .._models.batch import map_tensors
+from .._models.conversion import without_wrappers
 from .._models.initial import Init
+from .._models.sources import WrappedModel
 from .._optimizers.adapter import OptimizerAdapter
 from .._optimizers.takeover import Takeover
 from . import filling
-from .options import engine_options, offload_name, precision_name, rule_names
+from .options import engine_options, name_or_none, precision_name, rule_names
 from .profile import Profile
 
 Batch = TypeVar("Batch")
 Precision = str | torch.dtype
 Offload = Literal["optimizer", "all"] | None
+Quantize = Literal["nf4", "int8"] | None
 
 _live: "weakref.WeakSet[ShardedEngine]" = weakref.WeakSet()
 
@@ -39,13 +44,13 @@ class ShardedEngine(CheckpointCalls, nn.Module):
     """Trains `model` with its optimizer state (stage 1), gradients (2) and weights (3) partitioned.
 
     Collective. Moves the model to the rank's device, and starts all ranks from rank 0's weights.
-    docs/interface.md describes the options.
+    With None for `optimizer` the model is frozen, as a teacher is. docs/interface.md describes the options.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer],
+        optimizer: Optimizer | Sequence[Optimizer] | None,
         stage: int = 2,
         precision: Precision = "fp32",
         max_grad_norm: float | None = None,
@@ -61,6 +66,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         init: bool | Init | None = None,
         rule: str | Sequence[str | None] | None = None,
         rank_local: Iterable[str | nn.Module | Tensor] | None = (),
+        quantize: Quantize = None,
+        unquantized: Iterable[str | nn.Module | Tensor] | None = (),
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -71,10 +78,13 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             )
         self.world = _world.init()
         self.module = model
-        self.optimizers: list[Optimizer] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        if not self.optimizers:
-            raise ValueError("The list of optimizers is empty. Pass at least one.")
-        self.optimizer = self.optimizers[0]
+        given: list[Any] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not given:
+            raise ValueError(
+                "The list of optimizers is empty. Pass at least one, or None for a frozen model."
+            )
+        self.optimizers: list[Optimizer] = [] if optimizer is None else given
+        self.optimizer: Optimizer = given[0]
         self.training = model.training
         options = engine_options(
             model,
@@ -90,17 +100,19 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             reduce_in_fp32=reduce_in_fp32,
             offload=offload,
             cache_bytes=cache_bytes,
+            quantize=quantize,
+            unquantized=unquantized,
         )
         self._model_adapter = filling.prepare(model, self.optimizers, options, weights, init)
-        pass_higher_order_operators()
-        if options.overlap == "full":
-            before_copying_storages(_core.before_reading)
         self._ignored, self._rank_local = options.ignore, options.rank_local
         self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
         updates_on = self.world.device if options.offload == "none" else torch.device("cpu")
         rules = zip(self.optimizers, rule_names(rule, len(self.optimizers)), strict=True)
         self._optimizer_adapters = [OptimizerAdapter(each, updates_on, name) for each, name in rules]
-        self._core = _core.Engine(self._model_adapter, self._optimizer_adapters, self.world._core, options)
+        with _frozen(model, for_good=True) if optimizer is None else contextlib.nullcontext():
+            self._core = _wrap(model, self._model_adapter, self._optimizer_adapters, options)
+        #: The cores of the models that a framework holds beside this one.
+        self._companions: Callable[[], list[_core.Engine]] = list
         self._stands_for_ddp = False
         self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
         for index, each in enumerate(self.optimizers):
@@ -159,6 +171,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
 
     def step(self) -> _core.StepResult:
         """Collective. Clips, updates with every optimizer, and clears the gradients."""
+        if not self.optimizers:
+            return self._core.step(None, False)
         self._joint_steps.append(joint := _JointStep())
         try:
             self.optimizer.step()
@@ -197,7 +211,19 @@ class ShardedEngine(CheckpointCalls, nn.Module):
 
     def master_weights(self) -> dict[str, Tensor]:
         """Collective. The model's state dict in host memory, with the fp32 master weights."""
-        return dict(self._core.master_weights())
+        weights = dict(self._core.master_weights())
+        if not (parts := set(self._model_adapter.quantised_parts())):
+            return weights
+        return {
+            name: copy.deepcopy(value).cpu() if name in parts or name not in weights else weights[name]
+            for name, value in without_wrappers(self.module.state_dict()).items()
+            if isinstance(value, Tensor)
+        }
+
+    @property
+    def quantized(self) -> list[str]:
+        """The names of the weights that `quantize` holds packed."""
+        return self._core.quantized()
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -208,8 +234,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         self._core.max_grad_norm = norm
 
     def memory(self) -> _core.Memory:
-        """The bytes that the engine holds on this rank."""
-        return self._core.memory()
+        """The bytes that the engine holds on this rank. Under a framework, companions count too."""
+        return sum((each.memory() for each in self._companions()), self._core.memory())
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[Profile]:
@@ -253,17 +279,46 @@ def hold(
     """
     options = engine_options(model, **given)
     adapter = filling.prepare(model, [], options, weights, init)
-    pass_higher_order_operators()
     # Of the weights that are in no optimizer, only the frozen ones are partitioned.
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.requires_grad_(False)
-    try:
-        core = _core.Engine(adapter, [], _world.init()._core, options)
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_()
+    with _frozen(model, for_good=False) as adapter.resting:
+        core = _wrap(model, adapter, [], options)
     core.drain()
     return core
+
+
+@contextlib.contextmanager
+def _frozen(model: nn.Module, for_good: bool) -> Iterator[list[Tensor]]:
+    """Yields what it has frozen. A part that another engine trains is never frozen for good."""
+    frozen: list[Tensor] = [
+        each
+        for each in model.parameters()
+        if each.requires_grad and not (for_good and _core.is_trained(each))
+    ]
+    with contextlib.ExitStack() as thaw:
+        for parameter in frozen:
+            thaw.callback(parameter.requires_grad_(False).requires_grad_)
+        yield frozen
+        if for_good:
+            thaw.pop_all()
+
+
+def _wrap(
+    model: nn.Module, adapter: WrappedModel, optimizers: list[OptimizerAdapter], options: _core.Options
+) -> _core.Engine:
+    pass_higher_order_operators()
+    if options.overlap == "full" or options.quantize != "none":
+        before_reading_storages(_core.before_reading)
+    if options.quantize != "none":
+        _expect_compiled_code() if has_compiled() else before_compiling(_expect_compiled_code)
+    world = _world.init()
+    core = _core.Engine(adapter, optimizers, world._core, options)
+    for module in model.modules():
+        quantised.after_wrapping(module, world.device)
+    return core
+
+
+def _expect_compiled_code(_: object = None) -> None:
+    _core.expect_compiled_code()
 
 
 def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -329,11 +384,12 @@ def estimate(
     offload: Offload = None,
     cache_bytes: int | str | None = None,
     ranks_per_host: int = 8,
+    quantize: Quantize = None,
 ) -> _core.Memory:
     """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training.
 
-    `trainable` is the share of them that is trained. The rank has a GPU, unless this process has joined a
-    world on the CPU.
+    `trainable` is the share of them that is trained, and `quantize` packs the rest. The rank has a GPU,
+    unless this process has joined a world on the CPU.
     """
     return _core.estimate(
         whole_number("count", count),
@@ -342,8 +398,9 @@ def estimate(
         precision_name(precision),
         byte_count("bucket_bytes", bucket_bytes),
         float(trainable),
-        offload_name(offload),
+        name_or_none(offload),
         byte_count("cache_bytes", cache_bytes),
         whole_number("ranks_per_host", ranks_per_host),
         _world.joined_device() == torch.device("cpu"),
+        name_or_none(quantize),
     )

@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _core, _world
+from .._models import quantised
+from .._models.adapter import walk
 from .._models.initial import initializer_for
 from .._models.sources import WrappedModel
 from .._models.ties import change_ties, follow_ties, ties_to_change
@@ -37,6 +39,8 @@ def prepare(
     """Collective. Completes `options`, and ties the model as its files say."""
     sources, world = source_list(weights), _world.init()
     options.weights, *options.more_weights = sources or [""]
+    for prefix, module in walk(model):
+        quantised.before_wrapping(prefix, module, world.device)
     adapter = WrappedModel(model, sources)
     timeout = options.timeout if options.timeout > 0 else _core.Options().timeout  # the core refuses it later
     if world._core.broadcast("ShardedEngine()", timeout, "opens" if sources else ""):

@@ -20,7 +20,7 @@ def precision_name(value: object) -> str:
     return _PRECISIONS.get(name, name)
 
 
-def offload_name(value: object) -> str:
+def name_or_none(value: object) -> str:
     return str(value or "none").strip().lower()
 
 
@@ -67,7 +67,9 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "rank_local": lambda name, value: ignored_paths(model, value, option=name),
         "audit_steps": whole_number,
         "reduce_in_fp32": lambda _, value: bool(value),
-        "offload": lambda _, value: offload_name(value),
+        "offload": lambda _, value: name_or_none(value),
+        "quantize": lambda _, value: name_or_none(value),
+        "unquantized": lambda name, value: ignored_paths(model, value, option=name),
         "cache_bytes": byte_count,
     }
     for name, value in given.items():

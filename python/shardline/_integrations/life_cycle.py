@@ -20,7 +20,7 @@ from .._base.torch_internals import ignore_in_ddp, ignored_by_ddp, pre_hooks_of
 from .._checkpoints import load_weights
 from .._engine import ShardedEngine, hold
 from .._engine.filling import source_list
-from .._engine.options import ignored_paths
+from .._engine.options import ignored_paths, name_or_none
 from .._world import init
 
 # The attribute of a model that says which `weights` it has had. It travels with the model's values, to a copy
@@ -42,9 +42,9 @@ class State(enum.Enum):
 @dataclasses.dataclass
 class _Life:
     state: State = State.EMPTY
-    #: While it is empty: who fills it if it is called.
+    #: Who fills it if it is called while empty, or has filled it.
     filler: "LifeCycle | None" = None
-    #: While it is filled in stage 3: what caches its weights.
+    #: While it is filled, if it is partitioned or packed: what caches and counts its weights.
     holder: _core.Engine | None = None
     #: While it is filled: the names of its tensors that are each rank's own.
     local: Sequence[str] = ()
@@ -57,8 +57,12 @@ def _life(model: nn.Module) -> _Life:
     return _lives.setdefault(model, _Life())
 
 
+def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())
+
+
 def _is_on_meta(model: nn.Module) -> bool:
-    return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
+    return any(tensor.is_meta for tensor in _tensors(model))
 
 
 def is_trainable(model: nn.Module) -> bool:
@@ -80,13 +84,11 @@ class LifeCycle:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self.keeps_local = options.get("rank_local") not in (None, (), [])
+        #: Whether a model takes less room once it is filled.
+        self.shrinks = options.get("stage") == 3 or name_or_none(options.get("quantize")) != "none"
         #: Whether the framework must leave models alone, since they may not fit the device whole, or have
         #: layers that it would give rank 0's values.
-        self.places = (
-            options.get("stage") == 3
-            or self.keeps_local
-            or bool(options.get("weights") or options.get("init"))
-        )
+        self.places = self.shrinks or self.keeps_local or bool(options.get("weights") or options.get("init"))
         self.restart()
 
     def restart(self) -> None:
@@ -110,11 +112,10 @@ class LifeCycle:
                 options = {name: value for name, value in self._options.items() if name not in _FOR_TRAINING}
                 options["ignore"] = ignored_paths(model, options.get("ignore"), of_others=True)
                 options["rank_local"] = local = _local_names(model, self._options.get("rank_local"))
+                options["unquantized"] = _with_matches(model, options.get("unquantized"))
                 life.holder = None
                 holder = hold(model, **_with_ddp_options(options, ddp, model) | {"weights": weights} | more)
-                _lives[model] = _Life(
-                    State.FILLED, holder=holder if options.get("stage") == 3 else None, local=local
-                )
+                _lives[model] = _Life(State.FILLED, self, holder if self.shrinks else None, local)
             elif weights is not None:
                 for source in source_list(weights):
                     load_weights(model, source, strict=False)
@@ -138,8 +139,12 @@ class LifeCycle:
                 _life(model).holder = None  # so that its blocks are freed as the new ones are filled
             options = _with_ddp_options(self._options, ddp, whole) | {"weights": weights} | more
             engine = ShardedEngine(whole, optimizers, **options)
+        engine._companions = self._holders
         _lives.update({model: _Life(State.TRAINING) for model in models})
         return engine
+
+    def _holders(self) -> list[_core.Engine]:
+        return [life.holder for life in _lives.values() if life.filler is self and life.holder is not None]
 
     def mark(self, model: nn.Module) -> None:
         """The model has values that come from `weights`, or from training that started there."""
@@ -168,8 +173,9 @@ class LifeCycle:
             yield None if companion else self._weights_for(models)
             for model in models:
                 _remove_hooks(model)
-                if self.places:
-                    model.to(init().device)  # what the engine ignores. It already has the rest there.
+                # Only what the engine ignores can be elsewhere. A move would replace a subclass's parts.
+                if self.places and any(tensor.device != init().device for tensor in _tensors(model)):
+                    model.to(init().device)
         if not companion:
             self.mark(models[0])
 
@@ -190,6 +196,12 @@ def _local_names(model: nn.Module, rank_local: Any) -> list[str]:
     paths = ignored_paths(model, rank_local, of_others=True)
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     return [name for name, _ in tensors if _core.is_under(name, paths)]
+
+
+def _with_matches(model: nn.Module, unquantized: Any) -> list[str]:
+    """These paths too."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    return [path for path in ignored_paths(model, unquantized, True) if _core.names_matching(names, path)]
 
 
 def _with_ddp_options(options: Mapping[str, Any], ddp: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:

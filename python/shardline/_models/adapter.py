@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.torch_internals import WRAPPERS, buffers_of, children_of, parameters_of, transient_buffers
+from . import quantised
 
 Named = list[tuple[str, Tensor, bool]]
 
@@ -87,7 +88,12 @@ class ModelAdapter:
         waiting: list[nn.Module | None] = [self._model]
         while waiting:
             if (module := waiting.pop()) is not None:
-                parameters += parameters_of(module).values()
+                if quantised.is_plain(module):
+                    parameters += parameters_of(module).values()
+                else:
+                    own, needed = quantised.tensors_of(module)
+                    parameters += own.values()
+                    buffers += needed.values()
                 buffers += buffers_of(module).values()
                 waiting += reversed(list(children_of(module).values()))
         return [t for t in parameters if t is not None], [t for t in buffers if t is not None]
@@ -97,7 +103,11 @@ class ModelAdapter:
         buffers: Named = []
         for prefix, module in walk(self._model):
             transient = transient_buffers(module)
-            parameters += [(prefix + n, t, True) for n, t in parameters_of(module).items() if t is not None]
+            own, needed = (
+                (parameters_of(module), {}) if quantised.is_plain(module) else quantised.tensors_of(module)
+            )
+            parameters += [(prefix + n, t, True) for n, t in own.items() if t is not None]
+            buffers += [(prefix + n, t, False) for n, t in needed.items()]
             buffers += [
                 (prefix + n, t, n not in transient) for n, t in buffers_of(module).items() if t is not None
             ]
@@ -117,11 +127,23 @@ class ModelAdapter:
 
     def with_extra_state(self) -> dict[str, nn.Module]:
         """The modules that get or set an extra state, by its key in the state dict."""
-        return {
+        return self.descriptions() | {
             prefix + "_extra_state": module
             for prefix, module in walk(self._model)
             if overrides(module, "get_extra_state") or overrides(module, "set_extra_state")
         }
+
+    def descriptions(self) -> dict[str, nn.Module]:
+        """Those among them that stand for quantised weights."""
+        modules = walk(self._model)
+        return {
+            prefix + key: each
+            for prefix, module in modules
+            for key, each in quantised.descriptions_of(module).items()
+        }
+
+    def quantised_parts(self) -> list[str]:
+        return [prefix + name for prefix, module in walk(self._model) for name in quantised.parts_of(module)]
 
     def loose(self) -> list[Loose]:
         modules = list(walk(self._model))

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from .._base.torch_internals import TABLES, WRAPPERS, buffers_of, children_of, parameters_of, uncompiled
-from .adapter import ModelAdapter
+from .adapter import ModelAdapter, walk
 
 # What PEFT adds to the paths of the model that it adapts.
 _PEFT_PARTS = r"\.(base_layer|original_module|token_adapter)(?=\.)"
+# Rounding costs too much in these. A recurrent layer on a GPU keeps its weights in one buffer of its own.
+_NEVER_PACKED = r"(Embedding|EmbeddingBag|Norm|Router|RNNBase)\b"
 #: PEFT's tables of whole copies of a module, one for each adapter, and where it keeps the original.
 PEFT_COPIES = {"modules_to_save": "original_module", "ln_tuning_layers": "base_layer"}
 
@@ -80,6 +82,28 @@ def never_cast(model: nn.Module, precision: str) -> list[str]:
         for name in persistent_tensors(part)
         if re.search(plan, name)
     ]
+
+
+def packing_hints(model: nn.Module) -> tuple[list[str], list[str]]:
+    """The parameters that quantize= leaves alone, and the linear weights that have their inputs first."""
+    exempt_modules = {each for each in model.modules() if re.search(_NEVER_PACKED, _class_names(each))}
+    for _, part in outermost(model, is_transformers):
+        # The last layer of a model with a head is its output layer, as Transformers' quantisers take it.
+        heads = [part.get_output_embeddings(), None if part.base_model is part else [*part.children()][-1]]
+        exempt_modules.update(
+            each for head in heads if head not in (None, part.base_model) for each in head.modules()
+        )
+    exempt, transposed = never_cast(model, "fp16"), []
+    for prefix, module in walk(model):
+        if module in exempt_modules:
+            exempt += [prefix + name for name in parameters_of(module)]
+        if _is_instance(module, "transformers.pytorch_utils", "Conv1D"):
+            transposed.append(prefix + "weight")
+    return exempt, transposed
+
+
+def _class_names(module: nn.Module) -> str:
+    return " ".join(kind.__name__ for kind in type(module).__mro__)
 
 
 def config_files(model: nn.Module) -> dict[str, str]:

@@ -18,7 +18,7 @@ from .files import Stored
 _OBSOLETE = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
 
 
-def without_wrappers(stored: Stored) -> Stored:
+def without_wrappers(stored: dict[str, Any]) -> dict[str, Any]:
     bare = {name: ".".join(part for part in name.split(".") if part not in WRAPPERS) for name in stored}
     return {name if bare[name] in stored else bare[name]: tensor for name, tensor in stored.items()}
 

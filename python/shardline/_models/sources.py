@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _core
-from . import adapters, conversion, files
-from .adapter import ModelAdapter
+from .._base.torch_internals import parameters_of
+from . import conversion, files, peft_adapters, quantised
+from .adapter import ModelAdapter, walk
 from .conventions import (
     base_names,
     declared_ties,
@@ -22,6 +23,7 @@ from .conventions import (
     never_cast,
     original_of,
     outermost,
+    packing_hints,
     persistent_tensors,
 )
 from .files import ADAPTER_CONFIG, Stored
@@ -34,10 +36,17 @@ class WrappedModel(ModelAdapter):
     def __init__(self, model: nn.Module, sources: Sequence[str | Path] = ()) -> None:
         super().__init__(model)
         self._sources = sources
+        #: Parameters that are frozen only for the moment, and so must not be packed.
+        self.resting: list[Tensor] = []
         self._opened: dict[Path, _core.StateDict | str] = {}
 
     def never_cast(self, precision: str) -> list[str]:
         return never_cast(self._model, precision)
+
+    def packing_hints(self) -> tuple[list[str], list[str]]:
+        exempt, transposed = packing_hints(self._model)
+        resting = set(self.resting)
+        return exempt + [name for name, tensor, _ in self.named_tensors()[0] if tensor in resting], transposed
 
     @functools.cached_property
     def initialize(self) -> Initializer:
@@ -55,8 +64,13 @@ class WrappedModel(ModelAdapter):
                     stored.pop(name, None)
             stored |= tensors
         is_settled = len(states) < len(self._opened) or any(state.as_in_memory for state in states)
-        if not is_settled and (refusal := adapters.misfit(self._model, stored)):
+        if not is_settled and (refusal := peft_adapters.misfit(self._model, stored)):
             self._opened[Path(self._sources[-1])] = refusal
+        elif len(states) == len(self._opened):
+            for key, description in self.descriptions().items():
+                for state in (state for state in states if key in state.tensors):
+                    description.set_extra_state(state.tensors[key].read())
+                    state.tensors = {name: each for name, each in state.tensors.items() if name != key}
         return stored
 
     def weights_in(self, path: Path) -> _core.StateDict | str:
@@ -100,10 +114,20 @@ def open_for(model: nn.Module, source: str | Path, masters: bool, is_first: bool
         state.tensors = state.tensors | _with_adapter(model, adapter, masters, False)
     elif adapter:
         warnings.warn(f"{path} also has an adapter, and this model has none to take it.", stacklevel=2)
+    _require_same_quantisation(model, state.tensors)
     if is_first:
         given = state.tensors
         state.tensors = _never_stored(model, parts, given) | given
     return state
+
+
+def _require_same_quantisation(model: nn.Module, stored: Stored) -> None:
+    for prefix, module in walk(model):
+        for name in quantised.quantised_names(module):
+            if (given := stored.get(prefix + name)) is not None and (
+                refusal := quantised.refusal_of(prefix + name, parameters_of(module)[name], given.on_meta())
+            ):
+                raise _core.Error(refusal)
 
 
 def _for_part(prefix: str, part: Any, stored: Stored, as_in_memory: bool) -> Stored:
@@ -116,7 +140,7 @@ def _for_part(prefix: str, part: Any, stored: Stored, as_in_memory: bool) -> Sto
     return {prefix + name if name in names else name: tensor for name, tensor in converted.items()}
 
 
-def _best(readings: list[Stored], own: dict[str, torch.Tensor], path: Path) -> Stored:
+def _best(readings: list[Stored], own: dict[str, Tensor], path: Path) -> Stored:
     filled = [reading.keys() & own.keys() for reading in readings]
     most = max(filled, key=len)
     if rival := next((each for each in filled if len(each) == len(most) and each != most), None):
@@ -136,7 +160,7 @@ def _with_adapter(model: nn.Module, file: Path, masters: bool, with_base: bool) 
             f"{len(adapted)}. Add the adapter with PeftModel.from_pretrained or get_peft_model first."
         )
     prefix, part = adapted[0]
-    adapter = {prefix + name: each for name, each in adapters.converted(part, stored, folder).items()}
+    adapter = {prefix + name: each for name, each in peft_adapters.converted(part, stored, folder).items()}
     lacks_base = any(each.is_meta and name not in adapter for name, each in persistent_tensors(model).items())
     if with_base and lacks_base and isinstance(base, str) and base:
         return open_for(model, base, masters, False).tensors | adapter

@@ -17,7 +17,7 @@ def rows(step, micro, rank=0, size=1):
 
 def base_model(program, seed):
     torch.manual_seed(seed)
-    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=256, tie_word_embeddings=program.tied, initializer_range=0.1, **sizes)
     return LlamaForCausalLM(config)
 

@@ -15,6 +15,7 @@ OPTIONS = {
     "optimizer": ("adamw", "sgd", "by slice", "by tensor", "adamw by tensor"),
     "tied": (False, True),
     "frozen": (None, "layer", "lora"),
+    "quantize": (None, "nf4"),
     "start": ("memory", "weights", "weights over others", "init"),
     "evaluate_first": (False, True),
     "accumulate": (1, 2),

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import shardline
-from support import ON_GPU, on_ranks
+from support import ON_GPU, nf4, on_ranks
 
 from . import models
 from .doors import DOORS, OneProcess
@@ -22,7 +22,7 @@ BUCKET_BYTES = 1 << 16 if ON_GPU else 1 << 14
 # What is shared between ranks is mapped in pages.
 PAGE_BYTES = 2 << 20 if ON_GPU else 1 << 12
 # The libraries' own warnings are no concern here. Of the engine's, only these are due.
-EXPECTED_WARNINGS = ("offload", "keeps its own")
+EXPECTED_WARNINGS = ("offload", "keeps its own", "nothing to pack")
 
 
 @dataclasses.dataclass
@@ -71,7 +71,7 @@ class Launch:
         program, folder, resumes = self.program, self.folder, self.saved is not None
         start = "memory" if self.is_reference else program.start
         self.model = models.build(program, start == "weights over others", start in ("weights", "init"))
-        self.progress = Progress()
+        self.progress, packed = Progress(), self.packed()
         if resumes:
             self.progress = torch.load(self.path("progress", self.number - 1), weights_only=False)
             for name, parameter in self.model.named_parameters():
@@ -79,8 +79,10 @@ class Launch:
         elif self.is_reference:
             models.base_model(program, 0).save_pretrained(folder / "base")
             self.model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        for parameter in packed.values() if self.is_reference else ():
+            parameter.data = nf4(parameter)
 
-        options = {"stage": program.stage, "offload": program.offload, "overlap": program.overlap}
+        options = {name: getattr(program, name) for name in ("stage", "offload", "overlap", "quantize")}
         options |= {
             "bucket_bytes": BUCKET_BYTES,
             "cache_bytes": 4 * BUCKET_BYTES * program.cached,
@@ -105,6 +107,14 @@ class Launch:
         # Trainer and Lightning resume only when they begin to fit.
         if program.evaluate_first and not resumes:
             self.evaluate()
+
+    def packed(self):
+        """Only the feed-forward layers are large enough."""
+        return {
+            name: each
+            for name, each in self.model.named_parameters()
+            if self.program.quantize and ".mlp." in name and not each.requires_grad
+        }
 
     def make_optimizer(self):
         named = dict(self.model.named_parameters())
@@ -149,7 +159,8 @@ class Launch:
             self.door.optimizer.add_param_group({"params": [thawed[name] for name in new]})
 
     def freeze(self):
-        for parameter in self.parameters("1.mlp").values():
+        """The next wrapping would round a weight that can be packed."""
+        for parameter in self.parameters("1.self_attn.v" if self.program.quantize else "1.mlp").values():
             parameter.requires_grad_(False)
 
     def evaluate(self):
@@ -167,6 +178,7 @@ class Launch:
 
     def observe(self, when, tensors, wrote=False):
         values = {name: each.float().cpu() for name, each in copy.deepcopy(tensors).items()}
+        del tensors  # which would keep the copied weights unpacked
         file = self.folder / f"expected-{self.number}-{next(self.observations)}"
         if self.is_reference:
             return torch.save(values, file)
@@ -196,6 +208,7 @@ class Launch:
             trained / count,
             program.offload,
         )
+        assert len(self.door.engine.quantized) >= len(self.packed()), f"After {when}, a weight is not packed"
         held = self.door.engine.memory()
         pages = PAGE_BYTES * (4 * count // BUCKET_BYTES + 3) * (program.stage == 3)
         # Whole tensors divide less evenly than slices, and have a master weight of their own.

@@ -97,7 +97,7 @@ class Sharding(Ranks, _Base):
     def setup(self, trainer: "Trainer") -> None:
         self._signals.close()
         module, fits = trainer.lightning_module, trainer.state.fn == "fit"
-        self._evaluates_shards = not fits and (self._options["stage"] == 3 or self._life_cycle.keeps_local)
+        self._evaluates_shards = not fits and (self._life_cycle.shrinks or self._life_cycle.keeps_local)
         if self._life_cycle.places and not fits:
             self._life_cycle.fill(self.precision_plugin.convert_module(module), self._ddp_kwargs)
         if self._evaluates_shards:
