@@ -116,6 +116,34 @@ def test_the_pinned_checkpoint_of_several_optimizers_still_resumes():
     assert_same_weights(model, reference)
 
 
+PINNED = {"version3": None, "version4-nf4": "nf4", "version4-int8": "int8"}
+
+
+def pinned_engine(quantize, scale):
+    """Those in PINNED are this with a scale of 1, after one step on two ranks, and must load for ever."""
+    model = nn.Sequential(nn.Linear(64, 65).requires_grad_(False), nn.Linear(65, 2), nn.Linear(2, 1))
+    for parameter in model.parameters():
+        parameter.data = torch.arange(parameter.numel()).sin().view_as(parameter) * scale / 4
+    return wrap(model, quantize=quantize, rank_local=["2"])
+
+
+def pinned_step(engine):
+    engine.backward(engine(torch.arange(64).add(engine.world.rank).cos()).square().sum())
+    engine.step()
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("name", PINNED)
+@on_ranks(2)
+def test_pinned_checkpoints_of_local_and_packed_weights_still_resume(name):
+    resumed, unbroken = pinned_engine(PINNED[name], 3), pinned_engine(PINNED[name], 1)
+    resumed.load(ROOT / "tests/data" / name)
+    for engine in (unbroken, unbroken, resumed):
+        pinned_step(engine)
+    assert resumed.quantized == (["0.weight"] if PINNED[name] else [])
+    torch.testing.assert_close(resumed.module.state_dict(), unbroken.module.state_dict())
+
+
 @on_ranks(2)
 def test_extra_holds_tensors_and_arrays_of_any_size_and_layout(tmp_path):
     tensors = {
