@@ -62,14 +62,20 @@ class Door:
 
 
 class OneProcess(Door):
-    """The reference: fp32 on the CPU, with no engine."""
+    """The reference: on the CPU, with no engine. In bf16 its parameters are the master weights."""
 
     def open(self):
         self.forward, self.optimizer = self.model, self.make_optimizer()
 
+    def loss(self, inputs):
+        dtype = torch.bfloat16 if self.program.precision == "bf16" else torch.float32
+        weights = {name: each.to(dtype) for name, each in self.model.named_parameters()}
+        with torch.autocast("cpu", torch.bfloat16, self.program.precision == "autocast"):
+            return torch.func.functional_call(self.model, weights, kwargs=inputs).loss
+
     def take_step(self):
         for _ in range(self.program.accumulate):
-            (self.model(**self.batch()).loss / self.program.accumulate).backward()
+            (self.loss(self.batch()) / self.program.accumulate).backward()
         if self.program.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.program.clip)
         self.optimizer.step()
@@ -77,7 +83,7 @@ class OneProcess(Door):
 
     @torch.no_grad()
     def evaluate(self):
-        return self.model(**rows(HELD_OUT, 0)).loss.item()
+        return self.loss(rows(HELD_OUT, 0)).item()
 
     def save(self, path, how):
         torch.save([self.model.state_dict(), self.optimizer.state_dict()], path)

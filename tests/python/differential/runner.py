@@ -32,6 +32,7 @@ class Progress:
     step: int = 0
     groups: list = None
     frozen: set = None
+    export: Path = None
 
 
 class Launch:
@@ -70,6 +71,7 @@ class Launch:
     def open(self):
         program, folder, resumes = self.program, self.folder, self.saved is not None
         start = "memory" if self.is_reference else program.start
+        self.initial = models.build(program).state_dict()
         self.model = models.build(program, start == "weights over others", start in ("weights", "init"))
         self.progress, packed = Progress(), self.packed()
         if resumes:
@@ -90,9 +92,11 @@ class Launch:
         }
         options |= {"rule": "by tensor"} if program.optimizer == "adamw by tensor" else {}
         if self.saved == "export":
-            options["weights"], self.progress.groups = self.path("saved", self.number - 1), None
+            self.progress.export, self.progress.groups = self.path("saved", self.number - 1), None
+        if self.progress.export:
+            options["weights"] = self.progress.export
         elif start == "init":
-            options["init"] = models.copying(models.build(program).state_dict())
+            options["init"] = models.copying(self.initial)
         elif start != "memory":
             options["weights"] = [folder / "base", folder / "adapter"][: 1 + (program.frozen == "lora")]
 
@@ -172,7 +176,7 @@ class Launch:
             path, how
         )
         frozen = {name for name, each in self.model.named_parameters() if not each.requires_grad}
-        progress = Progress(self.door.step, self.progress.groups, frozen)
+        progress = dataclasses.replace(self.progress, step=self.door.step, frozen=frozen)
         shardline.init().run_once(lambda: torch.save(progress, self.path("progress", self.number)))
         self.observe(how, self.model.state_dict())
 
@@ -186,8 +190,11 @@ class Launch:
         assert values.keys() == expected.keys()
         for name, value in values.items():
             gap, size = (value - expected[name]).abs(), expected[name].abs().mean()
-            # A step moves a weight by about 0.005. In 16 bits, single elements stray as far.
-            close = gap.max() < 2e-5 if self.program.precision == "fp32" else gap.mean() < 5e-4 + size / 128
+            # A step moves a weight by 0.005 or more. In 16 bits, single elements stray as far, and plain
+            # PyTorch strays by a fiftieth of the way travelled if a batch is merely taken in two halves.
+            travelled = (expected[name] - self.initial.get(name, expected[name])).abs().mean()
+            noise = 5e-4 + size / 128 + travelled / 50
+            close = gap.max() < 2e-5 if self.program.precision == "fp32" else gap.mean() < noise
             assert close, (
                 f"After {when}, {name} is off by {gap.max():.2g}, and by {gap.mean():.2g} on average"
             )
