@@ -116,6 +116,13 @@ void bind_engine(py::module_& m) {
         if (Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl())) watcher->before_raw_read();
       },
       WithoutGil());
+  m.def("weight_identity", [](const at::Storage& storage) {
+    const Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl());
+    // Under autocast a packed weight has twins, with the same bytes.
+    if (const auto* packed = dynamic_cast<const PackedWeight*>(watcher))
+      return reinterpret_cast<std::uintptr_t>(packed->form().bytes.unsafeGetTensorImpl());
+    return reinterpret_cast<std::uintptr_t>(watcher ? storage.unsafeGetStorageImpl() : nullptr);
+  });
   m.def("expect_compiled_code", &PackedWeight::expect_compiled_code, WithoutGil());
   m.def("is_trained", [](const at::Tensor& tensor) { return owner_of(tensor).has_value(); });
   bind_options(m);

@@ -40,7 +40,8 @@ bool suits_packing(const std::string& name, c10::IntArrayRef sizes) {
     return (module + "." + path.back()).find(word) != std::string::npos;
   };
   // A router has fewer outputs than inputs. The gate of a feed-forward layer has more.
-  return !(module == "gate" && sizes[0] < sizes[1]) && name.find("lora_") == std::string::npos &&
+  return !(std::ranges::count(path, "gate") > 0 && sizes[0] < sizes[1]) &&
+         name.find("lora_") == std::string::npos &&
          std::ranges::none_of(std::array{"bias", "embed", "lm_head", "router"}, is_called);
 }
 

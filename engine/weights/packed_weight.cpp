@@ -276,7 +276,7 @@ void PackedWeight::before_pointer() {
 void PackedWeight::before_raw_read() {
   const Quietly quietly;
   make_whole(true);
-  lent_ = true;
+  lent_ = services_->kernels->device().is_cpu();  // a device's storage can only be copied
 }
 
 }  // namespace shardline

@@ -96,10 +96,13 @@ void PackedWeights::take_back(Held& held) {
   const at::Tensor& tensor = held.tensor;
   const PackedWeight::Form& form = held.weight->form();
   // Another tensor on the same memory would stop following the weight.
-  held.astray = internals::holders_of(tensor.storage()) > 1 || tensor.scalar_type() != form.dtype ||
-                tensor.sizes() != form.sizes || tensor.device() != partition_.job.device ||
-                !held.weight->gives(View::of(flattened(tensor, form.packing.dim_order)));
-  if (held.astray) return services_->warn(form.name, "it was given other memory.");
+  if (internals::holders_of(tensor.storage()) > 1 || tensor.scalar_type() != form.dtype ||
+      tensor.sizes() != form.sizes || tensor.device() != partition_.job.device ||
+      !held.weight->gives(View::of(flattened(tensor, form.packing.dim_order)))) {
+    held.astray = tensor.storage().unsafeGetStorageImpl();
+    return services_->warn(form.name, "it was given other memory.");
+  }
+  held.astray = nullptr;
   held.weight = std::make_shared<PackedWeight>(services_, form);
   held.weight->bind(tensor);
 }
@@ -109,8 +112,9 @@ void PackedWeights::tidy() {
   for (Held& held : held_) {
     held.weight->tidy();
     if (watcher_of(held.tensor) == held.weight.get()) {
-      held.astray = false;
-    } else if (!held.astray && watcher_of(held.tensor) == nullptr) {
+      held.astray = nullptr;
+    } else if (watcher_of(held.tensor) == nullptr &&
+               held.astray != held.tensor.storage().unsafeGetStorageImpl()) {
       take_back(held);
     }
   }

@@ -28,7 +28,7 @@ class PackedWeights {
   struct Held {
     at::Tensor tensor;
     std::shared_ptr<PackedWeight> weight;
-    bool astray = false;  ///< The tensor has other memory, and other values.
+    const c10::StorageImpl* astray = nullptr;  ///< Other memory, from which it could not be taken back.
   };
 
   /// Collective. Clears the packing of the weights that it would round a second time.

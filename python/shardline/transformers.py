@@ -66,6 +66,7 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
 
     _engine_options: dict[str, Any]
     _gathers_state: bool
+    _addresses_are_stale = True
     accelerator: Accelerator
     model: Any
     model_wrapped: Any
@@ -110,6 +111,14 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
         if self._life_cycle.places and not self.is_in_train:
             self._life_cycle.fill(self.model, self.accelerator._ddp_options)
         return super().evaluation_loop(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's activation offloading knows weights by their addresses, which the engine has changed."""
+        offloading: Any = vars(self).get("maybe_activation_offload_context")
+        if self._addresses_are_stale and hasattr(offloading, "update_model_params"):
+            offloading.update_model_params(self.model)
+        self._addresses_are_stale = False
+        return super().training_step(*args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluation calls the bare model, which may be in 16 bits. Metrics need the labels unrounded."""
@@ -175,6 +184,7 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
         if self.model_wrapped is not self.model and not isinstance(self.model_wrapped, PreparedModel):
             self.model_wrapped = self.model
             vars(self.model).pop("_is_accelerate_prepared", None)
+        self._addresses_are_stale = True
         return super().train(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

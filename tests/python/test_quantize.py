@@ -12,9 +12,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from trl.models.activation_offloading import get_act_offloading_ctx_manager
 
 import shardline
 import test_accelerate
+import test_trainer
 from support import ON_GPU, adamw, assert_same_weights, batch, nf4, on_ranks, plain_step, squared, train, wrap
 
 pytestmark = pytest.mark.cards
@@ -228,3 +230,74 @@ def test_a_framework_partitions_packs_and_counts_a_companion(framework):
             torch.testing.assert_close(companion(inputs), plain(batch(0, 0)), check_device=False)
     share = (line.engine.memory().parameters - alone) / (4 * 2048**2)
     assert 0.57 < share < (0.95 if ON_GPU else 0.62)
+
+
+def llama():
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS))
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+@on_ranks(2)
+def test_trainer_resumes_weights_that_it_saved_in_a_narrower_dtype(tmp_path, gathers):
+    def trained(resume=None, quantize="nf4"):
+        (model := llama()).model.layers[0].requires_grad_(False)
+        kind = test_trainer.ours(precision="bf16", quantize=quantize, gather_optimizer_state=gathers)
+        (trainer := test_trainer.trainer(kind, tmp_path, model)).train(resume)
+        return trainer
+
+    unbroken, resumed = trained(), trained(checkpoint := str(tmp_path / "checkpoint-2"))
+    assert len(resumed.engine.quantized) == 7
+    assert_same_weights(resumed.model.model.layers[0], unbroken.model.model.layers[0], 0)
+    with pytest.warns(match="quantize=nf4") if gathers else pytest.raises(shardline.CheckpointError):
+        trained(checkpoint, None)
+
+
+@on_ranks(1)
+def test_inactive_adapters_their_originals_and_routers_are_not_packed():
+    config = peft.LoHaConfig(r=64, target_modules=["q_proj"], modules_to_save=["o_proj"])
+    model = peft.get_peft_model(llama(), config)
+    model.add_adapter("ref", config)
+    model.gate = nn.Sequential(nn.Linear(128, 64)).requires_grad_(False)
+    kinds = {name.split(".", 6)[-1].removesuffix(".weight") for name in wrap(model, quantize="nf4").quantized}
+    assert kinds == {"q_proj.base_layer", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a device beside the host")
+@on_ranks(2)
+def test_a_saved_state_dict_and_a_trip_to_the_host_leave_weights_packed():
+    engine = wrap(model := tower(), quantize="nf4")
+    torch.save(state := model.state_dict(), io.BytesIO())
+    train(engine, [0])
+    assert engine.memory().host == 0
+    del state
+    model[1].cpu()
+    with pytest.warns(match="1.weight is no longer packed"):
+        assert len(engine.quantized) == 2
+    model[1].to(engine.world.device)
+    assert len(engine.quantized) == 3
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a device beside the host")
+@pytest.mark.parametrize(("stage", "quantize"), [(2, None), (3, None), (3, "nf4")])
+@on_ranks(2)
+def test_the_activation_offloading_of_trl_leaves_weights_alone(tmp_path, stage, quantize):
+    class Offloading(transformers.Trainer):
+        """As TRL's own trainers, whose losses need Triton."""
+
+        def training_step(self, *args):
+            with self.maybe_activation_offload_context:
+                return super().training_step(*args)
+
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            offloaded = [
+                each[0].shape for each in self.maybe_activation_offload_context.tracker.values() if each[1]
+            ]
+            assert offloaded and (64, 128) not in offloaded and self.engine.memory().host == 0
+            return loss
+
+    kind = test_trainer.ours(Offloading, stage=stage, quantize=quantize)
+    trainer = test_trainer.trainer(kind, tmp_path, with_lora(llama()), max_steps=2, bf16=quantize is not None)
+    trainer.maybe_activation_offload_context = get_act_offloading_ctx_manager(trainer.model)
+    trainer.train()

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Collection
 from types import CellType
 from typing import Any
@@ -94,8 +95,13 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def before_reading_storages(callback: Callable[[torch.UntypedStorage], None]) -> None:
-    """deepcopy() and torch.save() read a storage, which no operator and no callback on pointers shows."""
+def before_reading_storages(
+    callback: Callable[[torch.UntypedStorage], None], identity: Callable[[torch.UntypedStorage], int]
+) -> None:
+    """deepcopy() and torch.save() read a storage, which no operator and no callback on pointers shows.
+
+    TRL takes addresses only to tell weights from activations. Ours move, so it gets `identity`, if not 0.
+    """
     copy, address = torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr
 
     @functools.wraps(copy)
@@ -106,6 +112,9 @@ def before_reading_storages(callback: Callable[[torch.UntypedStorage], None]) ->
 
     @functools.wraps(address)
     def data_ptr(self: Any) -> int:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        if caller == "trl.models.activation_offloading" and (number := identity(self)):
+            return number
         callback(self)
         return address(self)
 

@@ -116,7 +116,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         self._stands_for_ddp = False
         self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
         for index, each in enumerate(self.optimizers):
-            Takeover(each, self, index)
+            Takeover(each, self, index, options.quantize)
         _live.add(self)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
@@ -306,8 +306,8 @@ def _wrap(
     model: nn.Module, adapter: WrappedModel, optimizers: list[OptimizerAdapter], options: _core.Options
 ) -> _core.Engine:
     pass_higher_order_operators()
-    if options.overlap == "full" or options.quantize != "none":
-        before_reading_storages(_core.before_reading)
+    if options.overlap == "full" or options.stage == 3 or options.quantize != "none":
+        before_reading_storages(_core.before_reading, _core.weight_identity)
     if options.quantize != "none":
         _expect_compiled_code() if has_compiled() else before_compiling(_expect_compiled_code)
     world = _world.init()

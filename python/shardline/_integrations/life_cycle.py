@@ -84,8 +84,9 @@ class LifeCycle:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self.keeps_local = options.get("rank_local") not in (None, (), [])
+        self._packs = name_or_none(options.get("quantize")) != "none"
         #: Whether a model takes less room once it is filled.
-        self.shrinks = options.get("stage") == 3 or name_or_none(options.get("quantize")) != "none"
+        self.shrinks = options.get("stage") == 3 or self._packs
         #: Whether the framework must leave models alone, since they may not fit the device whole, or have
         #: layers that it would give rank 0's values.
         self.places = self.shrinks or self.keeps_local or bool(options.get("weights") or options.get("init"))
@@ -121,8 +122,11 @@ class LifeCycle:
                     load_weights(model, source, strict=False)
 
     def restore(self, model: nn.Module, ddp: Mapping[str, Any]) -> None:
-        """Collective. Before a checkpoint is loaded, which needs memory, and must come after `weights`."""
-        if self.lacks_values(model):
+        """Collective. Before a checkpoint is loaded, which needs memory, and must come after `weights`.
+
+        It must come after packing too: values that were saved in 16 bits would be rounded again.
+        """
+        if self.lacks_values(model) or (self._packs and not is_placed(model)):
             self.fill(model, ddp, precision=self._options.get("precision", "fp32"))
 
     def train(

@@ -87,6 +87,13 @@ def never_cast(model: nn.Module, precision: str) -> list[str]:
 def packing_hints(model: nn.Module) -> tuple[list[str], list[str]]:
     """The parameters that quantize= leaves alone, and the linear weights that have their inputs first."""
     exempt_modules = {each for each in model.modules() if re.search(_NEVER_PACKED, _class_names(each))}
+    for module in model.modules():
+        # An inactive adapter is frozen, as DPO's reference is. So is the original of a module that is copied.
+        children = children_of(module)
+        tables = children if PEFT_COPIES.keys() & children else getattr(module, "adapter_layer_names", ())
+        exempt_modules.update(
+            each for name in tables if (child := children.get(name)) for each in child.modules()
+        )
     for _, part in outermost(model, is_transformers):
         # The last layer of a model with a head is its output layer, as Transformers' quantisers take it.
         heads = [part.get_output_embeddings(), None if part.base_model is part else [*part.children()][-1]]

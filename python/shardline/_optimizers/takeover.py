@@ -1,6 +1,7 @@
 """Makes an optimizer's step(), state_dict() and load_state_dict() the engine's."""
 
 import functools
+import warnings
 import weakref
 from typing import Any, Protocol
 
@@ -12,6 +13,9 @@ from .. import _core
 from .._base.torch_internals import multiply_each_, pytree
 from .adapter import OptimizerAdapter
 from .detour import TAKEOVER, divert
+
+# In the state dict of a run with packed weights. Torch ignores it.
+_QUANTIZE = "shardline_quantize"
 
 
 class Engine(Protocol):
@@ -28,7 +32,7 @@ class Engine(Protocol):
 class Takeover:
     """Holds the engine weakly, so that dropping the engine frees it."""
 
-    def __init__(self, optimizer: Optimizer, engine: Engine, index: int) -> None:
+    def __init__(self, optimizer: Optimizer, engine: Engine, index: int, quantize: str) -> None:
         if earlier := vars(optimizer).get(TAKEOVER):
             for handle in earlier._handles:
                 handle.remove()
@@ -36,6 +40,7 @@ class Takeover:
         setattr(optimizer, TAKEOVER, self)
         self._engine = weakref.ref(engine)
         self._index = index
+        self._quantize = quantize
         self._held_back: list[tuple[Tensor, Any, Any]] = []
         self._handles = (
             optimizer.register_state_dict_post_hook(self._gather_state, prepend=True),
@@ -78,9 +83,17 @@ class Takeover:
                 state_dict["state"][key] = entry
             else:
                 state_dict["state"].pop(key, None)
+        if self._quantize != "none":
+            state_dict[_QUANTIZE] = self._quantize
 
     def _hold_back_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Torch would round the state to a 16-bit parameter's dtype, and move all of it to the device."""
+        if (saved := state_dict.get(_QUANTIZE, "none")) != self._quantize and state_dict["state"]:
+            warnings.warn(
+                f"This optimizer state was saved with quantize={saved}, and this run has {self._quantize}. "
+                "So its frozen weights may not be those that were trained on. Pass the same quantize.",
+                stacklevel=3,
+            )
         self._held_back = []
         state = dict(state_dict["state"])
         for key, parameter in _packed_parameters(optimizer, state_dict):
