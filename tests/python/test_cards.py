@@ -1,5 +1,7 @@
 """with-cards itself, and what users with cards meet in Python."""
 
+import copy
+import io
 import re
 import sys
 import textwrap
@@ -10,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shardline
-from support import BUILD, ON_GPU, assert_matches_one_process, mlp, on_ranks, run, torchrun
+from support import BUILD, ON_GPU, assert_matches_one_process, mlp, on_ranks, run, torchrun, wrap
 
 WITH_CARDS = BUILD / "with-cards"
 GPT = [BUILD / "examples/train_gpt", "--ranks=2", "--layers=1", "--width=32", "--context=16", "--steps=40"]
@@ -93,3 +95,16 @@ def test_torchs_own_group_fails_with_the_advice_on_hidden_gpus():
     with refused, pytest.raises(shardline.RankError):
         sys.modules["shardline._world.torch_group"].start(core)
     assert core.blame.call_args[0][0].endswith("invalid device ordinal\nAsk for --gpus-per-node.")
+
+
+@on_ranks(2)
+def test_the_model_itself_takes_a_batch_from_the_host_and_its_copies_are_plain():
+    engine, inputs = wrap(model := mlp(), stage=3), torch.ones(2, 16)
+    expected = engine(inputs)
+    for each in (model, torch.compile(model, backend="eager", fullgraph=True)):
+        assert each(inputs.to(engine.world.device)).equal(expected)
+    assert model(inputs).equal(expected)
+    torch.save(model, stream := io.BytesIO())
+    assert b"shardline" not in stream.getvalue()
+    for each in (copy.deepcopy(model).cpu(), model.cpu()):
+        torch.testing.assert_close(each(inputs), expected.cpu())

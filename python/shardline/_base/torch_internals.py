@@ -1,8 +1,10 @@
 """Every private name of torch that the package uses, and a self-test of what it assumes of them."""
 
+import copy
 import functools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Collection
 from types import CellType
 from typing import Any
@@ -102,13 +104,13 @@ def before_reading_storages(
 
     TRL takes addresses only to tell weights from activations. Ours move, so it gets `identity`, if not 0.
     """
-    copy, address = torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr
+    plain_copy, address = torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr
 
-    @functools.wraps(copy)
+    @functools.wraps(plain_copy)
     def copy_(self: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(source, torch.UntypedStorage):
             callback(source)
-        return copy(self, source, *args, **kwargs)
+        return plain_copy(self, source, *args, **kwargs)
 
     @functools.wraps(address)
     def data_ptr(self: Any) -> int:
@@ -119,6 +121,30 @@ def before_reading_storages(
         return address(self)
 
     torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr = copy_, data_ptr  # type: ignore[method-assign]
+
+
+class _ChangedCall:
+    def __init__(self, module: nn.Module, change: Callable[[Any], Any]) -> None:
+        self._module: Any = weakref.ref(module)
+        self._change = change
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            args, kwargs = self._change((args, kwargs))
+        return self._module()._call_impl(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        """Or PEFT would take the module for a compiled one."""
+        return False
+
+
+def before_calls(module: nn.Module, change: Callable[[Any], Any]) -> None:
+    """`change` gets (args, kwargs) of each eager call, unless `module.compile()` has taken the calls.
+
+    Unlike a hook, it stays out of copies, pickles and compiled code.
+    """
+    if not module._compiled_call_impl:
+        module._compiled_call_impl = _ChangedCall(module, change)
 
 
 def inner_tensors(subclass: Any) -> dict[str, torch.Tensor]:
@@ -150,6 +176,11 @@ def _modules_keep_their_tables() -> bool:
     )
 
 
+def _calls_can_be_diverted() -> bool:
+    before_calls(layer := nn.Identity(), lambda _: ((2,), {}))
+    return [layer(1), copy.deepcopy(layer)(1)] == [2, 1]
+
+
 def _wrappers_keep_their_names() -> bool:
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -174,6 +205,7 @@ self_test(
     "torch",
     {
         "a module keeps its parts in tables": _modules_keep_their_tables,
+        "a module's calls can be diverted": _calls_can_be_diverted,
         "wrappers hold a module under known names": _wrappers_keep_their_names,
         "an optimizer's step can be diverted beneath its hooks": _a_step_can_be_diverted,
         f"Adam makes its state in {MAKES_STATE}": lambda: hasattr(torch.optim.Adam, MAKES_STATE),

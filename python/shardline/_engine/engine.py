@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from .. import _core, _world
 from .._base.arguments import byte_count, whole_number
 from .._base.torch_internals import (
+    before_calls,
     before_compiling,
     before_reading_storages,
     has_compiled,
@@ -117,6 +119,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         self._joint_steps: list[_JointStep] = []  # nn.Module's attributes are slow to set
         for index, each in enumerate(self.optimizers):
             Takeover(each, self, index, options.quantize)
+        if self.world.device.type != "cpu":
+            before_calls(model, functools.partial(_place_host_batch, weakref.ref(self)))
         _live.add(self)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
@@ -315,6 +319,21 @@ def _wrap(
     for module in model.modules():
         quantised.after_wrapping(module, world.device)
     return core
+
+
+def _place_host_batch(wrapper: Callable[[], ShardedEngine | None], batch: Batch) -> Batch:
+    """For a call of the model itself. A batch that the user has placed in part is left as it is."""
+    tensors: list[Tensor] = []
+
+    def note(tensor: Tensor, path: object) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(batch, note)
+    if (engine := wrapper()) is None or not all(tensor.is_cpu for tensor in tensors):
+        return batch
+    first = next(engine.module.parameters(), None)
+    return engine.place(batch) if first is not None and first.device == engine.world.device else batch
 
 
 def _expect_compiled_code(_: object = None) -> None:
