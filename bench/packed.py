@@ -135,7 +135,9 @@ def race_kernels(dtype: torch.dtype) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="*", choices=RIVALS, default=RIVALS)
-    parser.add_argument("--precision", choices=list(DTYPES), default="bf16")
+    parser.add_argument(
+        "--precision", choices=list(DTYPES), default="fp32", help="bf16 needs a CPU that has it"
+    )
     parser.add_argument("--tokens", type=int, default=512, help="for each rank and step")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=2, help="each engine's best round counts")

@@ -73,7 +73,9 @@ def main() -> None:
     trainer.train(resume_from_checkpoint=options.resume or None)
     trainer.save_model()
     if held_out:
-        trainer.evaluate(held_out, metric_key_prefix="held_out")
+        loss = trainer.evaluate(held_out)["eval_loss"]
+        if trainer.is_world_process_zero():
+            print(f"held-out loss {loss:.4f}")
 
 
 if __name__ == "__main__":

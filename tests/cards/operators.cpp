@@ -12,6 +12,7 @@
 #include <torch/library.h>
 
 #include <set>
+#include <span>
 
 #include "tests/cards/driver.h"
 
@@ -151,7 +152,23 @@ auto draw_from(at::Generator generator) {
   return c10::make_scope_exit([cpu, state]() mutable { cpu.set_state(state); });
 }
 
+/// A product of 16-bit matrices is taken in fp32, since many CPUs emulate it a hundred times slower.
+void multiply(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto operands = std::span(*stack).last(op.schema().arguments().size());
+  const c10::ScalarType dtype = operands.front().toTensor().scalar_type();
+  const bool widens =
+      c10::isReducedFloatingType(dtype) && std::ranges::all_of(operands, [&](const IValue& each) {
+        return !each.isTensor() || each.toTensor().scalar_type() == dtype;
+      });
+  for (IValue& each : operands) {
+    if (widens && each.isTensor()) each = each.toTensor().to(c10::kFloat);
+  }
+  op.redispatchBoxed(kCpu, stack);
+  if (widens) stack->back() = stack->back().toTensor().to(dtype);
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static const std::set<std::string> products{"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"};
   const Unseen unseen;
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
@@ -178,6 +195,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (op.hasTag(at::Tag::nondeterministic_seeded)) {
     const auto drawing = draw_from(generator);
     op.redispatchBoxed(kCpu, stack);
+  } else if (products.contains(schema.name()) && schema.overload_name().empty()) {
+    multiply(op, stack);
   } else {
     op.redispatchBoxed(kCpu, stack);
   }
