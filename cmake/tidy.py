@@ -18,7 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 def check(folder: str, entries: list[dict[str, str]], build: Path) -> bool:
     merged = build / "tidy" / f"{folder.replace('/', '_')}.cpp"
     merged.parent.mkdir(exist_ok=True)
-    merged.write_text("".join(f'#include "{entry["file"]}"\n' for entry in entries))
+    files = dict.fromkeys(entry["file"] for entry in entries)  # some are in several targets
+    merged.write_text("".join(f'#include "{file}"\n' for file in files))
     commands = " ".join(entry["command"] for entry in entries).replace('\\"', '"')
     flags = dict.fromkeys(
         kind + value for kind, value in re.findall(r" (-I|-D|-isystem|-idirafter) ?(\S+)", commands)

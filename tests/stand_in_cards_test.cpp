@@ -10,6 +10,7 @@
 
 namespace {
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a type
 #define DRIVER(name) reinterpret_cast<decltype(name)*>(::dlsym(RTLD_DEFAULT, #name))
 
 using StandInCards = OnStandInCards;

@@ -81,9 +81,10 @@ class Filling {
         readers_[keys[target.name]] = readers_.at(original);
       }
     }
-    if (!kept.empty())
+    if (!kept.empty()) {
       TORCH_WARN(
           text("{} lacks {}, so the model keeps its own.", joined(sources_, " with "), first_of(kept)));
+    }
     return std::move(readers_);
   }
 

@@ -21,7 +21,10 @@ SharedBlocks::SharedBlocks(const Job& job, const Team& sharers, bool offloaded, 
       exchange_(sharers, comm.call()),
       held_(sharers.size()) {
   Backend& backend = *job.backend;
-  if (!offloaded && (obstacle_ = try_out(backend.make_mapper(job.device, false))).empty()) return;
+  if (!offloaded) {
+    obstacle_ = try_out(backend.make_mapper(job.device, false));
+    if (obstacle_.empty()) return;
+  }
   if (auto sharer = backend.make_host_sharer(job.device); sharer && try_out(std::move(sharer)).empty())
     return;
   if (const std::string cause = try_out(backend.make_mapper(job.device, true)); !cause.empty())

@@ -75,9 +75,10 @@ Allocation& allocation_of(Mappings& all, CUmemGenericAllocationHandle handle) {
 
 Reservation& reservation_of(Mappings& all, CUdeviceptr address, std::size_t bytes) {
   auto found = all.reservations.upper_bound(address);
-  const bool inside =
-      found != all.reservations.begin() && (--found, address + bytes <= found->first + found->second.bytes);
-  require(inside, cudaErrorInvalidValue, "the range is not reserved");
+  require(found != all.reservations.begin(), cudaErrorInvalidValue, "the range is not reserved");
+  --found;
+  require(address + bytes <= found->first + found->second.bytes, cudaErrorInvalidValue,
+          "the range is not reserved");
   return found->second;
 }
 

@@ -49,7 +49,7 @@ class Mesh {
   const int card;
 
  private:
-  struct Aborted {};
+  struct Aborted : std::exception {};
 
   void enqueue(std::function<void()> work, std::promise<void> done);
   void serve();

@@ -211,7 +211,7 @@ void run_in_a_loop(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(kCpu, stack);
 }
 
-Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
+Tensor& copy_tensor(Tensor& to, const Tensor& from, bool non_blocking) {
   if (!to.is_cuda() || !from.is_cuda()) return at::native::copy_(to, from, non_blocking);
   const Unseen unseen;
   Tensor source = from;
@@ -284,7 +284,7 @@ bool install() {
                                                 ? torch::CppFunction::makeFromBoxedFunction<&run_in_a_loop>()
                                                 : torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }
-  aten->impl("copy_", &copy);
+  aten->impl("copy_", &copy_tensor);
   for (const c10::DispatchKey key : {c10::DispatchKey::AutogradCUDA, c10::DispatchKey::CUDA}) {
     auto* composed = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     composed->impl("_fused_rms_norm", torch::CppFunction::makeFromBoxedFunction<&decompose>());
