@@ -1,7 +1,8 @@
 """Trains adapters on a 70 B Llama that is scaled down, on two stand-in cards that are scaled down alike.
 
 All 80 layers stay. Widths, vocabulary and tokens shrink by --scale, so every large tensor shrinks by its
-square. It starts itself under with-cards, which `make cards` builds.
+square. CUDA's pages of 2 MiB do not shrink, so a smaller model has less room to spare.
+It starts itself under with-cards, which `make cards` builds.
 """
 
 import argparse
@@ -72,6 +73,8 @@ def main() -> None:
         return train(options.scale, options.vocabulary, options.tokens)
     cards = [str(options.with_cards), "--report", f"--memory={CARD_BYTES // options.scale**2}"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    # The stand-in's kernels make large temporaries on the host, which would fragment glibc's heap.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
     os.execv(cards[0], [*cards, *launcher, "--nproc-per-node=2", "--", *sys.argv])
 
 
