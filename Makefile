@@ -84,6 +84,7 @@ bench:
 	@$(IN_VENV) OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 bench/loops.py
 	@$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
 	@$(IN_VENV) python bench/packed.py
+	@$(IN_VENV) python bench/small.py
 
 # Like gpu-check, it uses the torch that is installed, and needs no network after `make deps`.
 gpu-race:

@@ -23,6 +23,7 @@ Step = Callable[[Tensor], None]
 class Setting:
     stage: int = 0
     offload: bool = False
+    small: bool = False
     dtype: torch.dtype = torch.float32
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
 
@@ -125,6 +126,8 @@ def ours(model: nn.Module, setting: Setting) -> Step:
             1.0,
             offload="all" if setting.offload else None,
             init=True,
+            state_bits=8 if setting.small else 32,
+            gradient_bits=16 if setting.small else 32,
         )
     )
 
@@ -139,6 +142,7 @@ RIVALS: dict[str, tuple[Callable[[nn.Module, Setting], Step], Setting]] = {
     "shardline-1": (ours, Setting(1)),
     "shardline-2": (ours, Setting(2)),
     "shardline-3": (ours, Setting(3)),
+    "shardline-3-small": (ours, Setting(3, small=True)),
     "shardline-2-gloo": (ours_over_gloo, Setting(2)),
     "shardline-3-offload": (ours, Setting(3, True)),
     "ddp": (ddp, Setting()),

@@ -32,7 +32,7 @@ void update(benchmark::State& state, DType dtype) {
   const std::array tensors{random(DType::f32), random(DType::f32), random(DType::f32), random(DType::f32)};
   const auto& [w, g, m, v] = tensors;
   const torch::Tensor narrow = dtype == DType::f32 ? w : random(dtype);
-  const kernels::Coefficients<double> c{1, 0, 0.999999, 1e-4, 0.9, 0.1, 0.999, 0.001, 1, 1e-8, 0, 0, true};
+  const kernels::Coefficients<double> c{1, 0, 0.999999, 1e-4, 0.9, 0.1, 0.999, 0.001, 1, 1e-8, 0, 0, true, 1};
   const UpdateOperands operands{View::of(narrow), dtype == DType::f32 ? View() : kernels->zeros(dtype, count),
                                 View::of(g),      View::of(m),
                                 View::of(v),      on_device(kernels::Segment{count, 0}),
@@ -50,7 +50,17 @@ void update(benchmark::State& state, DType dtype) {
     }
     m.copy_(g);
   };
-  auto ms = race(state, {{"ours", [&] { kernels->update(operands); }}, {"aten", aten}, {"plain", plain}});
+  const auto moment = [&] { return kernels->zeros(DType::byte, kernels::moment_bytes(dtype, count, true)); };
+  UpdateOperands small = operands;
+  small.small = true;
+  small.gradients = View::of(random(DType::bf16));
+  small.first = moment();
+  small.second = moment();
+  auto ms = race(state, {{"ours", [&] { kernels->update(operands); }},
+                         {"small", [&] { kernels->update(small); }},
+                         {"aten", aten},
+                         {"plain", plain}});
+  state.counters["small_over_32_bits"] = ms["small"] / ms["ours"];
   state.counters["speedup_over_aten"] = ms["aten"] / ms["ours"];
   // Both of our formats move 28 bytes for each element, as the loop does. A copy moves 8.
   state.counters["share_of_bandwidth"] = 28 / ms["ours"] / ((cpu ? 28 : 8) / ms["plain"]);

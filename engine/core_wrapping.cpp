@@ -122,9 +122,12 @@ std::shared_ptr<MemoryAdvisor> Core::advise_on_memory(std::function<Memory()> he
       .bucket_bytes = options_.bucket_bytes,
       .offload = options_.offload,
       .cache_bytes = options_.cache_bytes,
-      .ranks_per_host = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine))};
+      .ranks_per_host = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine)),
+      .state_bits = options_.state_bits,
+      .gradient_bits = options_.gradient_bits};
   auto advisor = std::make_shared<MemoryAdvisor>([=, held = std::move(held), device = job_->device.str()] {
-    return way_out(device, held(), Plan(trained, present.ranks, present.bucket_bytes),
+    return way_out(device, held(),
+                   Plan(trained, present.ranks, present.bucket_bytes, ShardFormat::of(present)),
                    Plan({&frozen, 1}, 1, present.bucket_bytes), packable, present);
   });
   add_memory_advisor(advisor);

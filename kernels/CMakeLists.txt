@@ -1,8 +1,8 @@
-add_library(shardline_kernels OBJECT cpu/kernels.cpp cpu/quantized.cpp)
+add_library(shardline_kernels OBJECT cpu/kernels.cpp cpu/quantized.cpp cpu/small.cpp)
 target_include_directories(shardline_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 # Without these, sqrt and comparisons count as side effects, and the loops stay scalar. Neither
 # changes a result.
-set_source_files_properties(cpu/kernels.cpp cpu/quantized.cpp PROPERTIES
+set_source_files_properties(cpu/kernels.cpp cpu/quantized.cpp cpu/small.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-fopenmp-simd")
 
 if(SHARDLINE_WITH_CUDA)

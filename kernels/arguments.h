@@ -16,13 +16,37 @@ constexpr std::int64_t size_of(DType dtype) {
   }
 }
 
-/// The dtype of master weights, gradient shards and optimizer state.
+/// The dtype of master weights, and by default of gradient shards and optimizer state.
 constexpr DType wide_of(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
 
 /// Bytes of an element's residual: what it needs beside its working copy to make up the master weight.
-constexpr std::int64_t residual_size_of(DType dtype) {
-  if (dtype == DType::bf16) return 2;
+/// `small` is for state in eight bits.
+constexpr std::int64_t residual_size_of(DType dtype, bool small = false) {
+  if (dtype == DType::bf16) return small ? 1 : 2;
   return dtype == DType::f16 ? 4 : 0;
+}
+
+/// Consecutive elements of a quantised weight, or of a small moment, that share one scale.
+constexpr std::int64_t kBlock = 64;
+
+/// See MomentCodes, in small.h.
+struct alignas(4) MomentScale {
+  std::uint16_t base;
+  std::uint16_t shift;
+};
+
+/// A small moment is an array of these. All zeros are zeros.
+struct MomentBlock {
+  /// The low bytes are the first half of the block, and the high bytes the second, which spares SIMD code all
+  /// shuffles.
+  std::uint16_t codes[kBlock / 2];  // NOLINT(modernize-avoid-c-arrays): device code
+  MomentScale scale;
+};
+
+/// Bytes of one moment of `count` weights of `dtype`.
+constexpr std::int64_t moment_bytes(DType dtype, std::int64_t count, bool small) {
+  return small ? (count + kBlock - 1) / kBlock * std::int64_t{sizeof(MomentBlock)}
+               : count * size_of(wide_of(dtype));
 }
 
 /// Parameters and shards start at multiples of this many elements. So 128-bit accesses are
@@ -58,10 +82,11 @@ struct Norms {
 
 /// Sums one piece from each rank into a gradient shard, and takes the result's norms.
 struct AccumulateArgs {
-  DType dtype;  ///< Of the pieces. The shard is wide.
-  void* shard;  ///< May be `own` itself.
+  DType dtype;        ///< Of the pieces.
+  DType shard_dtype;  ///< Wide, or bf16. The sum is wide, and is rounded once.
+  void* shard;        ///< May be `own` itself.
   std::int64_t count;
-  bool add;  ///< Keep what the shard holds.
+  int held;  ///< Sums that the shard holds already, and keeps.
   int pieces = 0;
   int own_index = 0;
   const void* own = nullptr;
@@ -92,10 +117,8 @@ struct MasterArgs {
   float* master;
   std::int64_t count;
   bool to_master;
+  bool small;
 };
-
-/// Consecutive elements of a quantised weight that share one scale.
-constexpr std::int64_t kBlock = 64;
 
 /// Converts whole blocks between values, and their codes and scales.
 struct QuantizedArgs {
@@ -138,6 +161,7 @@ struct Coefficients {
   Real beta2, one_minus_beta2, bias_correction2, eps;  // the correction multiplies the square root
   Real use_grad, use_momentum;                         // the direction of SGD
   bool active;
+  std::uint32_t step;  // decides how small state is rounded
 };
 
 /// State that outlives a step, and the step's outcome.
@@ -171,17 +195,21 @@ struct CoefficientArgs {
   const std::int32_t* group_of;  ///< Negative for a parameter that is not stepped.
   std::int64_t* steps;
   Coefficients<double>* coefficients;
+  std::int64_t run_steps;  ///< For a parameter that counts none of its own.
 };
 
 /// The part of a shard that belongs to one parameter. It starts where the one before ends.
 struct Segment {
   std::int64_t end;
   std::int64_t parameter;
+  std::int64_t to_parameter = 0;  ///< Turns an index in the shard into one in the parameter.
 };
 
 /// Unscales, clips, updates and casts a shard in one pass.
 struct UpdateArgs {
   DType dtype;
+  DType gradient_dtype;  ///< Wide, or bf16.
+  bool small;            ///< The moments are MomentBlocks, and every segment has whole blocks.
   void* weights;
   void* residual;  ///< The master weight's low bits in bf16, and all of it in fp16.
   const void* gradients;

@@ -37,6 +37,15 @@ SHARDLINE_INLINE To bits_as(From from) {
   return to;
 }
 
+/// `x` is not zero.
+SHARDLINE_INLINE int bit_width(std::uint32_t x) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(static_cast<int>(x));
+#else
+  return 32 - __builtin_clz(x);
+#endif
+}
+
 SHARDLINE_INLINE float widen(float x) { return x; }
 SHARDLINE_INLINE double widen(double x) { return x; }
 SHARDLINE_INLINE float widen(BFloat16 x) { return bits_as<float>(static_cast<std::uint32_t>(x) << 16); }
@@ -69,14 +78,33 @@ SHARDLINE_INLINE T narrow(Wide<T> x) {
   }
 }
 
+/// Its fractional part, in 32 bits. Its multiples cover the range as evenly as any can.
+constexpr std::uint32_t kGoldenRatio = 0x9E3779B9;
+
+/// A sum of gradients, for a shard that held `held` sums before. Rounding to nearest would drop every term
+/// that is small beside the sum, so later sums round up or down by a fraction that is made from their bits
+/// and number.
+SHARDLINE_INLINE BFloat16 rounded_sum(float sum, int held) {
+  const auto bits = bits_as<std::uint32_t>(sum);
+  // Both are hashed together. An even sequence that started anew with each value of the sum would round up
+  // too often.
+  const std::uint32_t seed = (bits + static_cast<std::uint32_t>(held) * kGoldenRatio) * 0x85EBCA6BU;
+  const std::uint32_t mixed = (seed ^ seed >> 16) * 0xC2B2AE35U;
+  const std::uint32_t fraction = held == 0 ? 0x7fff + ((bits >> 16) & 1) : mixed >> 16;
+  return static_cast<BFloat16>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : (bits + fraction) >> 16);
+}
+
+/// Neither zero, infinite nor NaN. A stale residual would turn a weight that the user zeroed into NaN.
+SHARDLINE_INLINE bool is_ordinary(BFloat16 x) {
+  return static_cast<std::uint16_t>((static_cast<std::uint16_t>(x) & 0x7fff) - 1) < 0x7f7f;
+}
+
 /// The master weight. It follows a user's write to the working copy.
 template <class T>
 SHARDLINE_INLINE Wide<T> join(T working, [[maybe_unused]] Residual<T> residual) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    // A stale residual would turn a weight that the user zeroed into NaN.
-    const auto bits = static_cast<std::uint32_t>(working);
-    const bool ordinary = (bits & 0x7fff) - 1 < 0x7f7f;
-    return bits_as<float>((bits << 16) + static_cast<std::uint32_t>(ordinary ? residual : 0));
+    return bits_as<float>((static_cast<std::uint32_t>(working) << 16) +
+                          static_cast<std::uint32_t>(is_ordinary(working) ? residual : 0));
   } else if constexpr (std::is_same_v<T, Half>) {
     return narrow<Half>(residual) == working ? residual : widen(working);
   } else {
@@ -98,6 +126,15 @@ SHARDLINE_INLINE void split(Wide<T> master, T& working, [[maybe_unused]] Residua
   } else if constexpr (std::is_same_v<T, Half>) {
     residual = master;
   }
+}
+
+/// Calls `body` with a value of the type of the gradient shards for weights of T.
+template <class T, class Body>
+decltype(auto) with_gradient_type(DType dtype, Body&& body) {
+  if constexpr (sizeof(T) <= sizeof(float)) {
+    if (dtype == DType::bf16) return body(BFloat16{});
+  }
+  return body(Wide<T>{});
 }
 
 /// Calls `body` with a value of the type that `dtype` names.

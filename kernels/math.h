@@ -16,16 +16,21 @@ constexpr double kLargestLossScale = 0x1p32;
 /// What an update keeps: SGD nothing or its momentum, and Adam two moments.
 enum class Moments : std::uint8_t { none, first, both };
 
-/// Calls `body` with the moments of `args` as a constant.
+/// Calls `body` with values of the types of the weights and the gradients, and with the moments as a
+/// constant.
 template <class Body>
-void with_moments(const UpdateArgs& args, Body&& body) {
-  if (args.second != nullptr) {
-    body(std::integral_constant<Moments, Moments::both>{});
-  } else if (args.first != nullptr) {
-    body(std::integral_constant<Moments, Moments::first>{});
-  } else {
-    body(std::integral_constant<Moments, Moments::none>{});
-  }
+void with_operands(const UpdateArgs& args, const Body& body) {
+  with_type(args.dtype, [&](auto weight) {
+    with_gradient_type<decltype(weight)>(args.gradient_dtype, [&](auto gradient) {
+      if (args.second != nullptr) {
+        body(weight, gradient, std::integral_constant<Moments, Moments::both>{});
+      } else if (args.first != nullptr) {
+        body(weight, gradient, std::integral_constant<Moments, Moments::first>{});
+      } else {
+        body(weight, gradient, std::integral_constant<Moments, Moments::none>{});
+      }
+    });
+  });
 }
 
 template <Moments R, class Real>
@@ -61,7 +66,8 @@ SHARDLINE_INLINE Coefficients<Real> rounded_to(const Coefficients<double>& c) {
           Real(c.eps),
           Real(c.use_grad),
           Real(c.use_momentum),
-          c.active};
+          c.active,
+          c.step};
 }
 
 SHARDLINE_INLINE Norms merged(const Norms& a, const Norms& b) {
@@ -76,6 +82,21 @@ SHARDLINE_INLINE void store_norms(const FoldArgs& args, std::int64_t parameter, 
 
 template <class T>
 SHARDLINE_INLINE void convert_master(const MasterArgs& args, std::int64_t i) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (args.small) {
+      T& weight = static_cast<T*>(args.weights)[i];
+      std::int8_t& residual = static_cast<std::int8_t*>(args.residual)[i];
+      if (args.to_master) {
+        args.master[i] = join<T>(
+            weight, static_cast<std::int16_t>(residual == -128 ? -32767 : residual * 256));  // see split()
+      } else {
+        std::int16_t rest = 0;
+        split<T>(args.master[i], weight, rest);
+        residual = static_cast<std::int8_t>(rest < 127 * 256 ? (rest + 128) >> 8 : 127);
+      }
+      return;
+    }
+  }
   if constexpr (kHasResidual<T>) {
     T& weight = static_cast<T*>(args.weights)[i];
     Residual<T>& residual = static_cast<Residual<T>*>(args.residual)[i];
@@ -141,6 +162,7 @@ SHARDLINE_INLINE void set_coefficients(const CoefficientArgs& args, std::int64_t
       c.beta1 = 1;
       c.use_grad = 1;
     }
+    c.step = static_cast<std::uint32_t>(h.has_state() ? args.steps[parameter] : args.run_steps);
   }
   args.coefficients[parameter] = c;
 }

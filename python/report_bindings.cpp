@@ -66,10 +66,10 @@ void bind_reports(py::module_& m) {
   m.def("estimate",
         [](std::int64_t count, int ranks, int stage, const std::string& precision, std::int64_t bucket_bytes,
            double trainable, const std::string& offload, std::int64_t cache_bytes, int ranks_per_host,
-           bool on_cpu, const std::string& quantize) {
-          return estimate(
-              count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable,
-                      parse_offload(offload), cache_bytes, ranks_per_host, on_cpu, parse_quantize(quantize)});
+           bool on_cpu, const std::string& quantize, int state_bits, int gradient_bits) {
+          return estimate(count, {ranks, stage, parse_precision(precision), bucket_bytes, trainable,
+                                  parse_offload(offload), cache_bytes, ranks_per_host, on_cpu,
+                                  parse_quantize(quantize), state_bits, gradient_bits});
         });
 }
 

@@ -121,7 +121,7 @@ TEST_P(DeviceKernels, AccumulateSumsWideAndTakesEachParametersNorms) {
       const Tensor expected =
           count * (others.slice(0, 0, -1).sum(0, false, wide) + own) + shard * static_cast<int>(add);
       kernels.accumulate(
-          {View::of(shard), add, kernels.uploaded(tiles), tile_norms},
+          {View::of(shard), add ? 1 : 0, kernels.uploaded(tiles), tile_norms},
           {count, count - 1, View::of(own), View::of(others), kCount, static_cast<double>(count)});
       kernels.fold(tile_norms, kernels.uploaded(std::vector<Interval>{{0, 1}, {1, std::ssize(tiles)}}),
                    norms);
@@ -216,6 +216,52 @@ TEST_P(DeviceKernels, UpdateMatchesTheCpuInDouble) {
       const Tensor same_dtype = three_updates(*cpu, GetParam(), hypers.at(moments), moments);
       EXPECT_LT(((result - same_dtype).abs() > 1e-5).to(torch::kDouble).mean().item<double>(), 1e-3)
           << moments;
+    }
+  });
+}
+
+/// Twenty steps of a shard with small state, whose second parameter is unused. Returns all that they write.
+std::vector<Tensor> small_updates(Kernels& kernels, DType dtype, int moments) {
+  constexpr std::int64_t kCount = 1031 * kBlock;
+  torch::manual_seed(0);
+  const auto random = [&](DType type) {
+    return View::of(torch::randn({kCount}).to(kernels.device(), scalar_type(type)));
+  };
+  const auto moment = [&](bool needed) {
+    return needed ? kernels.zeros(DType::byte, moment_bytes(dtype, kCount, true)) : View();
+  };
+  UpdateOperands update{
+      random(dtype),
+      kernels.zeros(DType::byte, kCount * residual_size_of(dtype, true)),
+      {},
+      moment(moments > 0),
+      moment(moments > 1),
+      kernels.uploaded(std::vector<Segment>{{kBlock, 0, 5 * kBlock}, {3 * kBlock, 1}, {kCount, 0}}),
+      {},
+      true};
+  for (std::uint32_t step = 0; step < 20; ++step) {
+    update.gradients = random(DType::bf16);
+    update.coefficients = kernels.uploaded(std::vector<Coefficients<double>>{
+        {1, 0, 1, 0.01, 0.9, 0.1, 0.99, 0.01, 1, 1e-3, 0, 1, true, step}, {}});
+    kernels.update(update);
+  }
+  std::vector<Tensor> written{update.weights.tensor().cpu()};
+  for (const View& view : {update.residual, update.first, update.second}) {
+    if (view.count > 0) written.push_back(view.tensor().cpu());
+  }
+  return written;
+}
+
+TEST_P(DeviceKernels, SmallUpdateMatchesTheCpu) {
+  if (GetParam() == DType::f64) GTEST_SKIP() << "the engine refuses this";
+  run([](Kernels& kernels, const at::TensorOptions&) {
+    for (int moments = 0; moments < 3; ++moments) {
+      const auto ours = small_updates(kernels, GetParam(), moments);
+      const auto expected = small_updates(*cpu_backend()->make_kernels(c10::kCPU, 0), GetParam(), moments);
+      // A fused multiply and add may differ in its last bit, and now and then that changes a code.
+      EXPECT_LT((ours[0] - expected[0]).abs().to(torch::kFloat).mean().item<float>(), 1e-5) << moments;
+      for (std::size_t i = ours.size() - moments; i < ours.size(); ++i)
+        EXPECT_LT(ours[i].ne(expected[i]).to(torch::kFloat).mean().item<float>(), 1e-2) << moments;
     }
   });
 }

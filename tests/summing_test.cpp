@@ -53,7 +53,7 @@ Reduction reduce_on_ring(int ranks, c10::ScalarType dtype, double mean, bool red
   const auto kernels = cpu_backend()->make_kernels(c10::kCPU, 0);
   Ring ring(terms, *kernels, reduce_in_fp32);
   const at::Tensor shard = torch::ones(kShard);
-  ring.reduce_scatter(View::of(terms.clone().flatten()), {View::of(shard), true});
+  ring.reduce_scatter(View::of(terms.clone().flatten()), {View::of(shard), 1});
   const at::Tensor exact = 1 + terms.to(c10::kDouble).sum(0);
   return {((shard - exact).norm() / exact.norm()).item<double>(), ring.messages};
 }

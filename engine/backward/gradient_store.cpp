@@ -50,7 +50,7 @@ GradientStore::Buffer GradientStore::make_buffer(std::int64_t bytes) const {
 }
 
 View GradientStore::make_shard(int bucket, const View& whole) {
-  const DType dtype = kernels::wide_of(whole.dtype);
+  const DType dtype = plan_.format().gradient_dtype(whole.dtype);
   const std::int64_t count = plan_.shard_size(bucket);
   return offloader_.offloads().gradients ? offloader_.allocate(dtype, count)
                                          : kernels_.allocate(dtype, count);
@@ -63,12 +63,12 @@ void GradientStore::ensure_shard(int bucket, const View& whole) {
   state.in_place = state.shard.storage.is_alias_of(whole.storage);
 }
 
-Sum GradientStore::sum_into(int bucket, Interval tiles, bool add) const {
+Sum GradientStore::sum_into(int bucket, Interval tiles, int held) const {
   const State& state = buckets_[bucket];
   const std::int64_t begin = std::max(tiles.begin, state.tiles.begin);
   const std::int64_t count = std::min(tiles.end, state.tiles.end) - begin;
   constexpr std::int64_t kTileBytes = sizeof(Interval);
-  return {state.shard, add, device_tiles_.part(begin * kTileBytes, count * kTileBytes),
+  return {state.shard, held, device_tiles_.part(begin * kTileBytes, count * kTileBytes),
           tile_norms_.part(3 * begin, 3 * count)};
 }
 
@@ -110,8 +110,9 @@ void GradientStore::reduce(int b) {
     if (!state.written[s]) kernels_.zero(claim({b, s}).view);
   }
   ensure_shard(b, whole);
-  Sum sum = sum_into(b, state.tiles, state.holds == Shard::summed && !state.in_place);
-  const Offloader::Batch batch = offloader_.prefetch(b, {{.home = sum.shard, .read = sum.add}});
+  state.sums = state.holds == Shard::summed && !state.in_place ? state.sums + 1 : 1;
+  Sum sum = sum_into(b, state.tiles, state.sums - 1);
+  const Offloader::Batch batch = offloader_.prefetch(b, {{.home = sum.shard, .read = sum.held > 0}});
   sum.shard = batch.views.front();
   offloader_.acquire(batch, Lane::comm);
   plan_.bucket(b).local ? comm_.reduce_alone(b, whole, sum, *state.whole->released)
@@ -139,15 +140,16 @@ const View& GradientStore::shard(int b) {
     release(*std::exchange(state.whole, nullptr));
   }
   kernels_.zero(state.shard);
-  kernels_.zero(sum_into(b, state.tiles, false).norms);
+  kernels_.zero(sum_into(b, state.tiles, 0).norms);
   state.holds = Shard::summed;
+  state.sums = 1;
   return state.shard;
 }
 
 void GradientStore::measure(int parameter) {
   for (const OwnedSlice& slice : table_[parameter].owned) {
     shard(slice.bucket);
-    kernels_.accumulate(sum_into(slice.bucket, tiles_of_[parameter], true), {});
+    kernels_.accumulate(sum_into(slice.bucket, tiles_of_[parameter], 1), {});
   }
 }
 
@@ -155,7 +157,7 @@ void GradientStore::sum_norms() {
   std::vector<View> stale;
   for (int b = 0; b < plan_.bucket_count(); ++b) {
     if (buckets_[b].holds != Shard::stale) continue;
-    stale.push_back(sum_into(b, buckets_[b].tiles, false).norms);
+    stale.push_back(sum_into(b, buckets_[b].tiles, 0).norms);
     buckets_[b].holds = Shard::empty;
   }
   // On the comm lane this follows the reduces with no wait of its own.
@@ -201,7 +203,7 @@ void GradientStore::discard(const std::vector<bool>& parameters) {
     for (const Slice& slice : plan_.owned(b, table_.rank())) {
       if (!is_discarded(slice)) continue;
       kernels_.zero(shard(b).part(slice.offset, slice.padded));
-      kernels_.zero(sum_into(b, tiles_of_[slice.parameter], false).norms);
+      kernels_.zero(sum_into(b, tiles_of_[slice.parameter], 0).norms);
     }
   }
   for_each_run(parameters, [&](int first, int count) {

@@ -75,6 +75,7 @@ class GradientStore {
     std::vector<bool> written;  ///< For each slice of an open bucket.
     View shard;
     Shard holds = Shard::empty;
+    int sums = 0;           ///< That a summed shard was made from.
     bool in_place = false;  ///< The shard is part of the whole gradient.
     kernels::Interval tiles{};
   };
@@ -82,7 +83,7 @@ class GradientStore {
   View open(int bucket);
   void ensure_shard(int bucket, const View& whole);
   /// The sum into `bucket`'s shard, with those of its tiles that lie in `tiles`.
-  [[nodiscard]] Sum sum_into(int bucket, kernels::Interval tiles, bool add) const;
+  [[nodiscard]] Sum sum_into(int bucket, kernels::Interval tiles, int held) const;
   void wait_for_comm();
 
   const ParameterTable& table_;

@@ -6,6 +6,14 @@
 #include "shardline/errors.h"
 
 namespace shardline {
+namespace {
+
+/// A copy in fp32 of a piece that has 16 bits, and otherwise the piece itself.
+at::Tensor widened(const at::Tensor& piece) {
+  return piece.element_size() == 2 ? piece.to(c10::kFloat) : piece;
+}
+
+}  // namespace
 
 Gradients::Gradients(const ParameterTable& table, GradientStore& store, Reducer& reducer, Kernels& kernels,
                      Communicator& comm, View loss_scale)
@@ -110,7 +118,10 @@ at::Tensor Gradients::unscale() const { return loss_scale_.tensor().mul(divisor_
 void Gradients::fold_factor(int parameter) {
   if (!has_factor_[parameter]) return;
   const at::Tensor factor = factors_.part(parameter, 1).tensor();
-  for (const OwnedSlice& slice : table_[parameter].owned) store_.piece(slice).tensor().mul_(factor.squeeze());
+  for (const OwnedSlice& slice : table_[parameter].owned) {
+    const at::Tensor piece = store_.piece(slice).tensor();
+    piece.copy_(widened(piece).mul_(factor.squeeze()));
+  }
   factor.fill_(1);
   has_factor_[parameter] = false;
   unmeasured_[parameter] = true;
@@ -129,11 +140,12 @@ ShardedTensor Gradients::values(int parameter) {
   };
   ShardedTensor values = ShardedTensor::like(table_[parameter]);
   values.read = [this, parameter, piece](Run part) {
-    return piece(part).mul(unscale().mul_(factors_.part(parameter, 1).tensor()).squeeze());
+    return widened(piece(part)).mul(unscale().mul_(factors_.part(parameter, 1).tensor()).squeeze());
   };
   values.write = [this, parameter, piece](std::int64_t begin, const at::Tensor& written) {
     TORCH_INTERNAL_ASSERT(!has_factor_[parameter]);
-    piece({begin, written.numel()}).copy_(written).mul_(loss_scale_.tensor().mul(divisor_).squeeze());
+    const at::Tensor stored = piece({begin, written.numel()});
+    stored.copy_(widened(stored).copy_(written).mul_(loss_scale_.tensor().mul(divisor_).squeeze()));
     unmeasured_[parameter] = true;
     finished_ = false;
   };

@@ -18,7 +18,7 @@ void average(const View& values, Kernels& kernels, Communicator& comm) {
   for (std::int64_t at = 0; at < values.count; at += most) {
     const View part = values.part(at, std::min(most, values.count - at));
     const View whole = kernels.allocate(values.dtype, (part.count + unit - 1) / unit * unit);
-    const Sum sum{kernels.allocate(kernels::wide_of(values.dtype), whole.count / team.size()), false};
+    const Sum sum{kernels.allocate(kernels::wide_of(values.dtype), whole.count / team.size()), 0};
     kernels.pack(whole, part, false);
     comm.reduce_scatter(-1, whole, sum, *done);
     // The division reads the sum.

@@ -15,10 +15,12 @@ json array_json(const SavedArray& array) {
   for (const PieceSeries& series : array.series) {
     pieces.push_back({series.length, series.count, series.first_file, series.file_step});
   }
-  return {{"dtype", dtype_name(array.dtype)},
-          {"shape", array.shape},
-          {"dim_order", array.dim_order},
-          {"pieces", pieces}};
+  json entry = {{"dtype", dtype_name(array.dtype)},
+                {"shape", array.shape},
+                {"dim_order", array.dim_order},
+                {"pieces", pieces}};
+  if (array.encoding != Encoding::none) entry["encoding"] = name_of(array.encoding);
+  return entry;
 }
 
 json arrays_json(const std::map<std::string, SavedArray>& arrays) {
@@ -51,6 +53,14 @@ json tensor_json(const SavedTensor& tensor) {
     entry["digests"] = tensor.digests;
   }
   return entry;
+}
+
+int lowest_version(const Manifest& manifest) {
+  const auto is_encoded = [](const SavedArray* array) { return array->encoding != Encoding::none; };
+  const auto is_packed = [](const SavedTensor& tensor) { return tensor.packing && tensor.weight; };
+  if (std::ranges::any_of(manifest.arrays(), is_encoded)) return 5;
+  if (std::ranges::any_of(std::views::values(manifest.tensors), is_packed)) return 4;
+  return manifest.first_local() ? 3 : 2;
 }
 
 }  // namespace
@@ -150,13 +160,8 @@ std::string Manifest::serialize() const {
     entries.push_back(json(name).dump() + ": " + tensor_json(tensor).dump());
   }
   const std::string body = joined(lines, ",\n") + ",\n\"tensors\": {\n" + joined(entries, ",\n") + "\n}}\n";
-  const bool packs = std::ranges::any_of(std::views::values(tensors),
-                                         [](const auto& each) { return each.packing && each.weight; });
   return text("{{\"format\": \"{}\", \"version\": {}, \"checksum\": {},\n{}", kFormatName,
-              packs           ? 4
-              : first_local() ? 3
-                              : 2,
-              crc32c(body), body);
+              lowest_version(*this), crc32c(body), body);
 }
 
 }  // namespace shardline

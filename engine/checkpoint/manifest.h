@@ -11,11 +11,13 @@
 #include <vector>
 
 #include "engine/plan/options.h"
+#include "engine/shard/encoding.h"
 
 namespace shardline {
 
-/// Version 3 adds local tensors to 2, and 4 packed weights. A checkpoint has the lowest that it needs.
-constexpr int kFormatVersion = 4;
+/// Version 3 adds local tensors to 2, 4 packed weights, and 5 encoded arrays. A checkpoint has the lowest
+/// that it needs.
+constexpr int kFormatVersion = 5;
 constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kFormatName = "shardline-checkpoint";
 /// Each save writes into a new data folder, named by this and a random token.
@@ -58,9 +60,17 @@ struct SavedArray {
   std::vector<std::int64_t> shape{};
   std::vector<std::int64_t> dim_order{};  ///< Outermost first. Pieces count the elements in this order.
   std::vector<PieceSeries> series{};      ///< In order. They cover the array exactly.
+  Encoding encoding = Encoding::none;     ///< If it has one, each piece is stored as its bytes.
 
   /// The name, in its file, of the piece that starts at `begin`.
   [[nodiscard]] std::string key(std::int64_t begin) const;
+  /// What its file holds for a piece of `count` elements.
+  [[nodiscard]] c10::ScalarType stored_dtype() const {
+    return encoding == Encoding::none ? dtype : c10::kByte;
+  }
+  [[nodiscard]] std::int64_t stored_count(std::int64_t count) const {
+    return encoding == Encoding::none ? count : bytes_holding(encoding, {0, count}).count;
+  }
   /// Takes pieces in any order.
   void set_pieces(std::vector<Piece> pieces);
   /// Calls `visit` with each piece that holds any of the range.

@@ -53,6 +53,14 @@ Quantize format_from(const json& value) {
   }
 }
 
+Encoding encoding_from(const json& entry, c10::ScalarType dtype) {
+  const auto name = entry.value("encoding", std::string("none"));
+  const std::optional<Encoding> encoding = encoding_named(name);
+  if (!encoding || (encoding != Encoding::none && dtype != c10::kFloat))
+    throw Malformed(text("the encoding '{}' is unknown for its dtype", shortened(name, 40)));
+  return *encoding;
+}
+
 /// JSON that is kept as a string, and has the same limits as the manifest.
 std::string embedded_json_from(const json& value) {
   auto source = value.get<std::string>();
@@ -162,6 +170,7 @@ class ManifestParser {
                                       const std::string& owner) const {
     SavedArray array{field, short_name(owner), dtype_from(entry.at("dtype")), shape_from(entry.at("shape"))};
     array.dim_order = dim_order_from(entry.at("dim_order"), array.shape.size());
+    array.encoding = encoding_from(entry, array.dtype);
     const std::int64_t total = element_count(array.shape);
     const std::int64_t files = std::ssize(m_.files);
     std::int64_t covered = 0;

@@ -90,10 +90,11 @@ class Saver {
 
   void add_array(SavedArray& array, const std::string& field, const std::string& owner,
                  const TensorLayout& layout, std::vector<Run> runs,
-                 const std::function<Producer(Run)>& producer) {
-    array = {field, owner, layout.dtype, layout.sizes, layout.dim_order};
+                 const std::function<Producer(Run)>& producer, Encoding encoding = Encoding::none) {
+    array = {field, owner, layout.dtype, layout.sizes, layout.dim_order, {}, encoding};
     for (const Run& run : runs)
-      work_.tensors.push_back({array.key(run.begin), layout.dtype, {run.count}, producer(run)});
+      work_.tensors.push_back(
+          {array.key(run.begin), array.stored_dtype(), {array.stored_count(run.count)}, producer(run)});
     arrays_.push_back(&array);
     // The manifest lists rank 0's pieces of a local array, and they stand for those of every rank.
     if (local_) digest_ = crc32c(to_wire(layout), digest_);
@@ -102,11 +103,19 @@ class Saver {
 
   void add_sharded(SavedArray& array, const std::string& field, const std::string& owner,
                    const ShardedTensor& tensor) {
-    add_array(array, field, owner, tensor.layout, tensor.runs, [&](Run run) -> Producer {
-      return [read = tensor.read, run](std::int64_t at, std::int64_t count) {
-        return read({run.begin + at, count});
-      };
-    });
+    const auto producer = [&](Run run) -> Producer {
+      if (tensor.encoding == Encoding::none)
+        return [read = tensor.read, run](std::int64_t at, std::int64_t count) {
+          return read({run.begin + at, count});
+        };
+      return
+          [read = tensor.read_encoded, encoding = tensor.encoding, run](std::int64_t at, std::int64_t count) {
+            const Run part = elements_held(encoding, {at, count});
+            return read({run.begin + part.begin, part.count})
+                .narrow(0, at - bytes_holding(encoding, part).begin, count);
+          };
+    };
+    add_array(array, field, owner, tensor.layout, tensor.runs, producer, tensor.encoding);
   }
 
   void add_whole(SavedArray& array, const std::string& field, const std::string& owner,

@@ -1,5 +1,6 @@
 #include "engine/checkpoint/stored.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include "engine/checkpoint/json.h"
@@ -67,8 +68,8 @@ const StoredTensor& StoredCheckpoint::find(int index, const std::string& key, c1
 }
 
 const StoredTensor& StoredCheckpoint::find(const SavedArray& array, const Piece& piece) {
-  const StoredTensor& stored = find(piece.file, array.key(piece.begin), array.dtype);
-  if (stored.shape.front() != piece.end - piece.begin) {
+  const StoredTensor& stored = find(piece.file, array.key(piece.begin), array.stored_dtype());
+  if (stored.shape.front() != array.stored_count(piece.end - piece.begin)) {
     throw FileError(path_of(piece.file), text("is damaged: {} has another length than the manifest says.",
                                               shortened(array.key(piece.begin))));
   }
@@ -119,12 +120,16 @@ void StoredCheckpoint::take_local_from(int index) {
 
 void StoredCheckpoint::read(const SavedArray& array, std::int64_t begin, std::int64_t end,
                             const std::function<void(std::int64_t, const at::Tensor&)>& take) {
-  array.for_each_piece(begin, end, [&](const Piece& piece) {
-    const StoredTensor& stored = find(array, piece);
-    for_each_chunk(array.dtype, std::max(begin, piece.begin), std::min(end, piece.end),
-                   [&](std::int64_t at, std::int64_t count) {
-                     take(at, stored.read(file(piece.file), at - piece.begin, count));
-                   });
+  for_each_chunk(array.dtype, begin, end, [&](std::int64_t at, std::int64_t count) {
+    std::vector<at::Tensor> parts;
+    array.for_each_piece(at, at + count, [&](const Piece& piece) {
+      const std::int64_t first = std::max(at, piece.begin);
+      const Run part{first - piece.begin, std::min(at + count, piece.end) - first};
+      const Run stored = array.encoding == Encoding::none ? part : bytes_holding(array.encoding, part);
+      const at::Tensor values = find(array, piece).read(file(piece.file), stored.begin, stored.count);
+      parts.push_back(array.encoding == Encoding::none ? values : decoded(array.encoding, values, part));
+    });
+    take(at, parts.size() == 1 ? parts.front() : at::cat(parts));
   });
 }
 
@@ -133,6 +138,11 @@ at::Tensor StoredCheckpoint::read_whole(const SavedArray& array) {
   const at::Tensor flat =
       at::empty({element_count(array.shape)}, at::TensorOptions(array.dtype).device(c10::kCPU));
   array.for_each_piece(0, flat.numel(), [&](const Piece& piece) {
+    if (array.encoding != Encoding::none) {
+      return read(array, piece.begin, piece.end, [&](std::int64_t at, const at::Tensor& values) {
+        flat.narrow(0, at, values.numel()).copy_(values);
+      });
+    }
     const StoredTensor& stored = find(array, piece);
     file(piece.file).read(stored.begin, flat.narrow(0, piece.begin, 1).data_ptr(), stored.end - stored.begin);
   });

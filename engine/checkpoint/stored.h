@@ -26,7 +26,8 @@ class StoredCheckpoint {
   void verify(const SavedArray& array);
   void verify_all();
 
-  /// Hands the range to `take` in flat chunks, each with the index of its first element.
+  /// Hands the range to `take` in flat chunks, each with the index of its first element. They do not depend
+  /// on the pieces, so a block of small state is never written in two parts.
   void read(const SavedArray& array, std::int64_t begin, std::int64_t end,
             const std::function<void(std::int64_t, const at::Tensor&)>& take);
   /// These four verify what they return.

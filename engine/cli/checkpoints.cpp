@@ -38,10 +38,12 @@ void inspect_checkpoint(const Manifest& m) {
   Table rows{{"tensor", "shape", "dtype", "kind", "steps", "state"}};
   for (const auto& [name, tensor] : m.tensors) {
     if (!tensor.is_buffer) parameters += static_cast<double>(element_count(tensor.shape));
-    const auto slots = std::views::keys(tensor.slots);
+    std::vector<std::string> slots;
+    for (const auto& [slot, array] : tensor.slots)
+      slots.push_back(slot + (array.encoding == Encoding::none ? "" : " (8 bits)"));
     rows.push_back({shortened(tensor.names.empty() ? name : joined(tensor.names, " = "), kWidestCell),
                     shape_text(tensor.shape), std::string(dtype_name(tensor.dtype)), kind_of(tensor, m),
-                    std::to_string(tensor.steps), shortened(joined({slots.begin(), slots.end()}))});
+                    std::to_string(tensor.steps), shortened(joined(slots))});
   }
   const auto add_tensors = [&](const SavedPayload& payload, const std::string& kind) {
     for (const SavedArray& array : std::views::values(payload.tensors)) {

@@ -160,7 +160,7 @@ Footprint ModelSize::footprint(const EstimateOptions& options) const {
         frozen_spec(elements - trained.back().count, dtype, packable[p] ? options.quantize : Quantize::none));
     trained_count += trained.back().count;
   }
-  const Plan plan(trained, options.ranks, options.bucket_bytes);
+  const Plan plan(trained, options.ranks, options.bucket_bytes, ShardFormat::of(options));
   const std::int64_t largest_weight = largest_gradient > 0 ? std::ranges::max(parameters) : 0;
   Footprint result{estimate(plan, Plan(frozen, 1, options.bucket_bytes),
                             largest_weight * kernels::size_of(dtype), options),

@@ -65,9 +65,11 @@ std::vector<std::string> row_for(const EstimateOptions& options) {
 }
 
 std::string settings_text(const EstimateOptions& options) {
-  return text("stage={}, precision=\"{}\"{}{}", options.stage, name_of(options.precision),
+  return text("stage={}, precision=\"{}\"{}{}{}{}", options.stage, name_of(options.precision),
               options.offload == Offload::none ? "" : text(", offload=\"{}\"", name_of(options.offload)),
-              options.quantize == Quantize::none ? "" : text(", quantize=\"{}\"", name_of(options.quantize)));
+              options.quantize == Quantize::none ? "" : text(", quantize=\"{}\"", name_of(options.quantize)),
+              options.state_bits == 8 ? ", state_bits=8" : "",
+              options.gradient_bits == 16 ? ", gradient_bits=16" : "");
 }
 
 void print_memory(const ModelSize& model, const Candidates& candidates) {
@@ -195,6 +197,8 @@ int plan_command(const Arguments& arguments) {
   std::string quantize = "none";
   std::int64_t stage = 0;
   std::int64_t ranks = 1;
+  std::int64_t state_bits = 32;
+  std::int64_t gradient_bits = 32;
   std::int64_t ranks_per_host = EstimateOptions().ranks_per_host;
   Flags flags("shardline plan",
               "Predicts memory and traffic for each rank. With both --params and --memory, it says whether "
@@ -214,7 +218,9 @@ int plan_command(const Arguments& arguments) {
       .add("--host-memory", host_memory, "memory of one host, such as 1TB: also considers offload")
       .add("--ranks-per-host", ranks_per_host, 1, 1024, "ranks that share one copy of the weights in stage 3")
       .add("--cache-bytes", cache, "stage 3's cache of weights, such as 2GB; by default it follows the model")
-      .add("--quantize", quantize, "nf4 or int8, to pack what is not trained");
+      .add("--quantize", quantize, "nf4 or int8, to pack what is not trained")
+      .add("--state-bits", state_bits, 8, 32, "8 or 32, for the optimizer's moments")
+      .add("--gradient-bits", gradient_bits, 16, 32, "16 or 32, for the shards of the gradients");
   if (!flags.parse(arguments)) return 0;
   if (params.empty() && memory.empty()) {
     throw std::invalid_argument("give --params or --memory; see shardline plan --help");
@@ -233,7 +239,9 @@ int plan_command(const Arguments& arguments) {
                       .trainable = share,
                       .cache_bytes = cache.empty() ? 0 : parse_bytes("--cache-bytes", cache),
                       .ranks_per_host = static_cast<int>(ranks_per_host),
-                      .quantize = parse_quantize(quantize)},
+                      .quantize = parse_quantize(quantize),
+                      .state_bits = static_cast<int>(state_bits),
+                      .gradient_bits = static_cast<int>(gradient_bits)},
                      precision, static_cast<int>(stage), offload, !host_memory.empty());
   const Room room{memory.empty() ? 0 : room_on_device(memory, reserve),
                   host_memory.empty() ? INT64_MAX : memory_size("--host-memory", "host", host_memory)};

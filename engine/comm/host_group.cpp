@@ -30,9 +30,9 @@ class StagedGroup final : public Group {
 
   void reduce_scatter(const View& whole, const Sum& sum) override {
     const at::Tensor shard = sum.shard.tensor().cpu();
-    host_->reduce_scatter(View::of(whole.tensor().cpu()), {View::of(shard), sum.add});
+    host_->reduce_scatter(View::of(whole.tensor().cpu()), {View::of(shard), sum.held});
     sum.shard.tensor().copy_(shard);
-    kernels_.accumulate({sum.shard, true, sum.tiles, sum.norms}, {});
+    kernels_.accumulate({sum.shard, 1, sum.tiles, sum.norms}, {});
   }
 
   void all_gather(const View& whole) override {

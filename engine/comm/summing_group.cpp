@@ -21,10 +21,10 @@ void SummingGroup::reserve(std::int64_t bytes) {
 int SummingGroup::divisor() const { return static_cast<int>(std::bit_ceil<unsigned>(team_.size())); }
 
 void SummingGroup::reduce_scatter(const View& whole, const Sum& sum) {
-  if (way_ == Way::narrow || whole.dtype == sum.shard.dtype) return reduce_as_sent(whole, sum);
+  if (way_ == Way::narrow || whole.dtype == kernels::wide_of(whole.dtype)) return reduce_as_sent(whole, sum);
   if (way_ == Way::to_owners) return reduce_at_owners(whole, sum);
   const View wide = scratch_.part(0, 2 * whole.bytes()).as(DType::f32);
-  kernels_.accumulate({wide, false}, {.count = 1, .own = whole});
+  kernels_.accumulate({wide, 0}, {.count = 1, .own = whole});
   reduce_as_sent(wide, sum);
 }
 

@@ -30,10 +30,11 @@ void Kernels::pack(const View& to, const View& from, bool add) {
 void Kernels::zero(const View& view) { pack(view, {}, false); }
 
 kernels::AccumulateArgs accumulate_args(const Sum& sum, const Pieces& pieces) {
-  return {.dtype = pieces.count > 0 ? pieces.own.dtype : sum.shard.dtype,
+  return {.dtype = pieces.count > 0 ? pieces.own.dtype : kernels::wide_of(sum.shard.dtype),
+          .shard_dtype = sum.shard.dtype,
           .shard = sum.shard.data,
           .count = sum.shard.count,
-          .add = sum.add,
+          .held = sum.held,
           .pieces = pieces.count,
           .own_index = pieces.own_index,
           .own = pieces.own.data,
@@ -76,23 +77,28 @@ void Kernels::coefficients(const CoefficientOperands& o) {
                     .groups = o.groups.get<kernels::Hyper>(),
                     .group_of = o.group_of.get<std::int32_t>(),
                     .steps = o.steps.get<std::int64_t>(),
-                    .coefficients = o.coefficients.get<kernels::Coefficients<double>>()});
+                    .coefficients = o.coefficients.get<kernels::Coefficients<double>>(),
+                    .run_steps = o.run_steps});
 }
 
 void Kernels::join_master(const View& weights, const View& residual, const View& master) {
   require("master weights", {&weights, &residual, &master});
-  run_convert_master({weights.dtype, weights.data, residual.data, master.get<float>(), master.count, true});
+  run_convert_master({weights.dtype, weights.data, residual.data, master.get<float>(), master.count, true,
+                      residual.dtype == DType::byte});
 }
 
 void Kernels::split_master(const View& master, const View& weights, const View& residual) {
   require("master weights", {&weights, &residual, &master});
-  run_convert_master({weights.dtype, weights.data, residual.data, master.get<float>(), master.count, false});
+  run_convert_master({weights.dtype, weights.data, residual.data, master.get<float>(), master.count, false,
+                      residual.dtype == DType::byte});
 }
 
 void Kernels::update(const UpdateOperands& o) {
   require("update",
           {&o.weights, &o.residual, &o.gradients, &o.first, &o.second, &o.segments, &o.coefficients});
   run_update({.dtype = o.weights.dtype,
+              .gradient_dtype = o.gradients.dtype,
+              .small = o.small,
               .weights = o.weights.data,
               .residual = o.residual.data,
               .gradients = o.gradients.data,

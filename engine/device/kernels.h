@@ -6,8 +6,8 @@ namespace shardline {
 
 /// Where a reduce-scatter leaves this rank's sum.
 struct Sum {
-  View shard;  ///< Wide.
-  bool add;    ///< Keep what the shard holds.
+  View shard;  ///< Wide, or bf16.
+  int held;    ///< Sums that the shard holds already, and keeps.
   /// The bytes of the shard's tiles, and of the Norms that each receives. Undefined for no norms.
   View tiles{};
   View norms{};
@@ -31,10 +31,12 @@ struct DecideOperands {
 
 struct CoefficientOperands {
   View control, factors, groups, group_of, steps, coefficients;
+  std::int64_t run_steps = 0;
 };
 
 struct UpdateOperands {
   View weights, residual, gradients, first, second, segments, coefficients;
+  bool small = false;
 };
 
 /// The engine's kernels on one device. Each call checks that its operands are on that device, and
@@ -57,7 +59,8 @@ class Kernels {
   void fold(const View& tile_norms, const View& tiles_of, const View& norms);
   void decide(const DecideOperands& operands);
   void coefficients(const CoefficientOperands& operands);
-  /// Between 16-bit weights with their residuals, and fp32 master weights.
+  /// Between 16-bit weights with their residuals, and fp32 master weights. Residuals of dtype `byte` are
+  /// small.
   void join_master(const View& weights, const View& residual, const View& master);
   void split_master(const View& master, const View& weights, const View& residual);
   void update(const UpdateOperands& operands);

@@ -37,6 +37,14 @@ void require_shardable(const Item& item) {
   }
 }
 
+void require_narrowable(const Item& item, const Options& options) {
+  if (item.dtype != c10::kDouble || (options.state_bits == 32 && options.gradient_bits == 32)) return;
+  throw std::invalid_argument(
+      text("{} is float64, and {} would round away what that is for. Leave the option out, or train in "
+           "another precision.",
+           item.name, options.state_bits == 8 ? "state_bits=8" : "gradient_bits=16"));
+}
+
 void require_no_aliases(const Inventory& inventory) {
   std::vector<NamedTensor> moving;
   std::vector<NamedTensor> staying;
@@ -99,7 +107,7 @@ class Survey {
  public:
   Survey(ModelSource& model, const OptimizerSources& optimizers, const Options& options, const Job& job)
       : lines(describe(options)) {
-    for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o);
+    for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o, options);
     const Registry registry = model.registry(true);
     packings_ = packable_weights(registry, model, options);
     for (const auto& optimizer : optimizers) {
@@ -112,6 +120,7 @@ class Survey {
     for (const Item& item : inventory.sharded) {
       require_movable(item, options, job);
       require_shardable(item);
+      require_narrowable(item, options);
       const Place& place = places_.at(item.tensor.unsafeGetTensorImpl());
       lines.push_back(text("{}, {} in group {}{}", line_for("parameter", item),
                            item.tensor.requires_grad() ? "trainable" : "frozen", place.group,
@@ -134,8 +143,15 @@ class Survey {
   std::vector<std::string> lines;
 
  private:
-  void read_optimizer(OptimizerSource& optimizer, int index) {
+  void read_optimizer(OptimizerSource& optimizer, int index, const Options& options) {
     const Rule rule = optimizer.rule();
+    if (options.state_bits == 8 && rule != Rule::fused) {
+      throw std::invalid_argument(
+          text("state_bits=8 needs the engine's own update, and {} runs {}. Use torch's Adam, AdamW or SGD, "
+               "without amsgrad or another rule, or leave state_bits out. Under Trainer, that is "
+               "optim=\"adamw_torch\".",
+               optimizer.name(), name_of(rule)));
+    }
     const std::vector<ParameterGroup>& groups = groups_.emplace_back(optimizer.groups());
     for (std::size_t g = 0; g < groups.size(); ++g) {
       lines.push_back(text("{} ({}) for group {}", optimizer.name(), name_of(rule), g));

@@ -9,6 +9,7 @@ class FusedRule final : public UpdateRule {
       : UpdateRule(parts),
         table_(parts.table),
         kernels_(parts.kernels),
+        small_(table_.plan().format().small_state),
         slots_(fused_slots(parts.source.groups().front().hyper)) {}
 
   void grow() override {
@@ -30,7 +31,7 @@ class FusedRule final : public UpdateRule {
       if (segments_[b].defined()) continue;
       std::vector<kernels::Segment> segments;
       for (const Slice& slice : table_.plan().owned(b, table_.rank()))
-        segments.push_back({slice.offset + slice.padded, slice.parameter});
+        segments.push_back({slice.offset + slice.padded, slice.parameter, slice.begin - slice.offset});
       segments_[b] = kernels_.uploaded(segments);
     }
     const auto bytes = static_cast<std::int64_t>(settings.groups.size() * sizeof(kernels::Hyper) +
@@ -52,7 +53,7 @@ class FusedRule final : public UpdateRule {
       {
         const Timeline::Scope span(parts_.timeline, SpanKind::update, b);
         const std::vector<View>& v = batch.views;
-        kernels_.update({v[0], v[1], v[2], v[3], v[4], segments_[b], coefficients_});
+        kernels_.update({v[0], v[1], v[2], v[3], v[4], segments_[b], coefficients_, small_});
       }
       offloader.release(batch, Lane::compute);
       if (publishes_at_once) step.publish(b);  // it is gathered while the next is updated
@@ -73,7 +74,7 @@ class FusedRule final : public UpdateRule {
   }
 
   [[nodiscard]] ShardedTensor slot(int p, const std::string& name) const override {
-    return parts_.state.values(p, name);
+    return parts_.state.values(p, name, encoding_of(name));
   }
 
   void reset(int p, const StateLayout& layout) override {
@@ -86,8 +87,7 @@ class FusedRule final : public UpdateRule {
     }
     for (const OwnedSlice& slice : table_[p].owned) {
       for (const std::string& name : slots_) {
-        const View all = parts_.state.find(slice.bucket, name);
-        if (all.defined()) kernels_.zero(all.part(slice.offset, slice.padded));
+        kernels_.zero(parts_.state.part(slice, name, encoding_of(name)));
       }
     }
   }
@@ -114,8 +114,14 @@ class FusedRule final : public UpdateRule {
   }
 
   void allocate_slots(int bucket) {
+    const DType dtype = small_ ? DType::byte : kernels::wide_of(table_.plan().bucket(bucket).dtype);
     for (const std::string& name : slots_)
-      parts_.state.allocate(bucket, name, kernels::wide_of(table_.plan().bucket(bucket).dtype));
+      parts_.state.allocate(bucket, name, dtype, table_.plan().shard_bytes(bucket).moment);
+  }
+
+  [[nodiscard]] Encoding encoding_of(const std::string& slot) const {
+    if (!small_) return Encoding::none;
+    return slot == slots_.front() ? Encoding::first_moment : Encoding::second_moment;
   }
 
   void set_coefficients(const Step& step) {
@@ -137,7 +143,8 @@ class FusedRule final : public UpdateRule {
                            .groups = settings_.part(0, group_bytes),
                            .group_of = settings_.part(group_bytes, settings_.count - group_bytes),
                            .steps = steps_,
-                           .coefficients = coefficients_});
+                           .coefficients = coefficients_,
+                           .run_steps = step.number});
   }
 
   void catch_up(bool wait) {
@@ -151,6 +158,7 @@ class FusedRule final : public UpdateRule {
 
   const ParameterTable& table_;
   Kernels& kernels_;
+  bool small_;
   std::vector<std::string> slots_;
   std::vector<View> segments_;
   View steps_;  ///< Each parameter's step count, which the device keeps.

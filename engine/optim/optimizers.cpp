@@ -41,9 +41,8 @@ void Optimizers::require_offload_room(const std::vector<Item>& unmanaged) const 
     // Any other class works on copies of its weights and gradients, and usually keeps at least one slot.
     const std::int64_t slots =
         source.rule() == Rule::fused ? std::ssize(fused_slots(source.groups().front().hyper)) : 3;
-    shards += table_.plan().shard_size(b) *
-              (kernels::size_of(kernels::wide_of(bucket.dtype)) * (slots + (offloads.gradients ? 1 : 0)) +
-               kernels::residual_size_of(bucket.dtype));
+    const ShardBytes shard = table_.plan().shard_bytes(b);
+    shards += slots * shard.moment + shard.residuals + (offloads.gradients ? shard.gradients : 0);
   }
   const Job& job = partition_.job;
   const Member& own = job.members[job.team.rank()];
@@ -157,7 +156,8 @@ void Optimizers::update(ShardedOptimizer& optimizer) {
     if (own[p]) ModelWeights::trained().insert(table_[p].tensor);
   }
   optimizer.rule().update({optimizer.settings(), own, buckets, gradients_.scaling().factors,
-                           decision_.outcome, [&](int bucket) { weights_.store().publish(bucket); }});
+                           decision_.outcome, [&](int bucket) { weights_.store().publish(bucket); },
+                           earlier_steps + steps_});
   table_.mark_changed(own);
   optimizer.attributes().show();
 }

@@ -12,9 +12,9 @@ View part_of(const View& shard, const OwnedSlice& slice, Run part) {
 
 }  // namespace
 
-void StateStore::allocate(int bucket, const std::string& slot, DType dtype) {
+void StateStore::allocate(int bucket, const std::string& slot, DType dtype, std::int64_t bytes) {
   if (slots_.contains({bucket, slot})) return;
-  const std::int64_t count = table_.plan().shard_size(bucket);
+  const std::int64_t count = bytes / kernels::size_of(dtype);
   slots_[{bucket, slot}] =
       offloader_.offloads().optimizer ? offloader_.allocate(dtype, count) : kernels_.zeros(dtype, count);
 }
@@ -24,13 +24,19 @@ View StateStore::find(int bucket, const std::string& slot) const {
   return found == slots_.end() ? View() : found->second;
 }
 
-ShardedTensor StateStore::values(int parameter, const std::string& slot) const {
+View StateStore::part(const OwnedSlice& slice, const std::string& slot, Encoding encoding) const {
+  const View all = find(slice.bucket, slot);
+  const Run elements{slice.offset, slice.padded};
+  const Run stored = encoding == Encoding::none ? elements : bytes_holding(encoding, elements);
+  return all.defined() ? all.part(stored.begin, stored.count) : all;
+}
+
+ShardedTensor StateStore::values(int parameter, const std::string& slot, Encoding encoding) const {
   const ShardedTensor like = ShardedTensor::like(table_[parameter]);
   std::vector<at::Tensor> pieces;
-  for (const OwnedSlice& slice : table_[parameter].owned) {
-    pieces.push_back(slots_.at({slice.bucket, slot}).part(slice.offset, slice.count).tensor());
-  }
-  return ShardedTensor::over(like.layout, like.runs, std::move(pieces));
+  for (const OwnedSlice& slice : table_[parameter].owned)
+    pieces.push_back(part(slice, slot, encoding).tensor());
+  return ShardedTensor::over(like.layout, like.runs, std::move(pieces), encoding);
 }
 
 void StateStore::count(Memory& memory) const {
@@ -38,10 +44,12 @@ void StateStore::count(Memory& memory) const {
 }
 
 void MasterWeights::allocate(int bucket) {
-  const DType dtype = table_.plan().bucket(bucket).dtype;
-  // Zeros make the master equal to the working copy, in both formats.
-  if (kernels::residual_size_of(dtype) > 0)
-    state_.allocate(bucket, kResidual, dtype == DType::bf16 ? DType::bf16 : DType::f32);
+  const Plan& plan = table_.plan();
+  const DType of_bf16 = plan.format().small_state ? DType::byte : DType::bf16;
+  // Zeros make the master equal to the working copy, in all formats.
+  if (const std::int64_t bytes = plan.shard_bytes(bucket).residuals; bytes > 0)
+    state_.allocate(bucket, kResidual, plan.bucket(bucket).dtype == DType::bf16 ? of_bf16 : DType::f32,
+                    bytes);
 }
 
 View MasterWeights::residuals(int bucket) const { return state_.find(bucket, kResidual); }
@@ -76,6 +84,10 @@ ShardedTensor MasterWeights::values(int p) {
     kernels_.split_master(View::of(written.to(kernels_.device(), c10::kFloat).contiguous()), weights,
                           part_of(residuals(slice.bucket), slice, part));
   };
+  if (table_.plan().format().small_state && table_[p].dtype == c10::kBFloat16) {
+    values.encoding = Encoding::master;
+    values.read_encoded = [read = values.read](Run part) { return encoded(Encoding::master, read(part)); };
+  }
   return values;
 }
 

@@ -6,19 +6,21 @@
 
 namespace shardline {
 
-/// Optimizer state that lies as the shards do: for each bucket, named slots of the shard's length.
-/// A slot costs nothing until it is allocated.
+/// Optimizer state that lies as the shards do: for each bucket, named slots with an element for each of the
+/// shard's. A slot costs nothing until it is allocated.
 class StateStore {
  public:
   StateStore(const ParameterTable& table, Kernels& kernels, Offloader& offloader)
       : table_(table), kernels_(kernels), offloader_(offloader) {}
 
   /// Gives the bucket a slot of zeros, unless it has it already.
-  void allocate(int bucket, const std::string& slot, DType dtype);
+  void allocate(int bucket, const std::string& slot, DType dtype, std::int64_t bytes);
   /// Undefined unless it was allocated.
   [[nodiscard]] View find(int bucket, const std::string& slot) const;
   /// A parameter's part of a slot that its buckets have, in the dtype of its master weights.
-  [[nodiscard]] ShardedTensor values(int parameter, const std::string& slot) const;
+  [[nodiscard]] ShardedTensor values(int parameter, const std::string& slot, Encoding encoding) const;
+  /// Where a slice lies in a slot, with its padding. Undefined unless the slot was allocated.
+  [[nodiscard]] View part(const OwnedSlice& slice, const std::string& slot, Encoding encoding) const;
   /// Adds to `optimizer` or `host`.
   void count(Memory& memory) const;
 

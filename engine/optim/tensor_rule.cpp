@@ -136,7 +136,8 @@ class TensorRule final : public LocalRule {
       const Parameter& parameter = table_[p];
       const ShardedTensor masters = parts_.masters.values(p);
       for (const OwnedSlice& slice : parameter.owned)
-        sends.push_back({updaters_[p], parts_.gradients.piece(slice)});
+        sends.push_back(
+            {updaters_[p], View::of(parts_.gradients.piece(slice).tensor().to(masters.layout.dtype))});
       for (const Run& run : masters.runs)
         sends.push_back({updaters_[p], View::of(in_own_memory(masters.read(run)))});
       if (!is_mine(p)) continue;

@@ -12,12 +12,10 @@ std::int64_t staging_bytes(const Plan& plan, Sharding offloaded) {
   constexpr int kMostShards = 5;  // weights, residuals, gradients, and two moments
   std::int64_t largest = 0;
   for (int b = 0; b < plan.bucket_count(); ++b) {
-    const Bucket& bucket = plan.bucket(b);
-    const std::int64_t wide = kernels::size_of(kernels::wide_of(bucket.dtype));
-    const std::int64_t element =
-        (offloaded.optimizer ? 2 * wide + kernels::residual_size_of(bucket.dtype) : 0) +
-        (offloaded.gradients ? wide : 0) + (offloaded.parameters ? kernels::size_of(bucket.dtype) : 0);
-    largest = std::max(largest, plan.shard_size(b) * element);
+    const ShardBytes shard = plan.shard_bytes(b);
+    largest = std::max(largest, (offloaded.optimizer ? 2 * shard.moment + shard.residuals : 0) +
+                                    (offloaded.gradients ? shard.gradients : 0) +
+                                    (offloaded.parameters ? shard.weights : 0));
   }
   return largest > 0 ? largest + kMostShards * kStagingAlignment : 0;
 }
@@ -39,8 +37,9 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
   std::int64_t& optimizer = offloaded.optimizer ? memory.host : memory.optimizer;
   std::int64_t weights = 0;
   for (const Bucket& bucket : frozen.buckets()) weights += bucket.bytes();
-  for (const Bucket& bucket : plan.buckets()) {
-    const std::int64_t shard = bucket.size / plan.ranks();
+  for (int b = 0; b < plan.bucket_count(); ++b) {
+    const Bucket& bucket = plan.bucket(b);
+    const ShardBytes shard = plan.shard_bytes(b);
     const DType wide = kernels::wide_of(bucket.dtype);
     weights += bucket.bytes();
     if (!sharding.gradients) memory.gradients += bucket.bytes();
@@ -48,10 +47,10 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
       optimizer += bucket.size * kernels::size_of(wide) * (wide == bucket.dtype ? 2 : 3);
       continue;
     }
-    optimizer += shard * (2 * kernels::size_of(wide) + kernels::residual_size_of(bucket.dtype));
+    optimizer += 2 * shard.moment + shard.residuals;
     // Whole gradients that are wide already take the sum themselves.
     if (sharding.gradients || wide != bucket.dtype)
-      (offloaded.gradients ? memory.host : memory.gradients) += shard * kernels::size_of(wide);
+      (offloaded.gradients ? memory.host : memory.gradients) += shard.gradients;
   }
   const int sharers = sharding.parameters ? std::min(plan.ranks(), options.ranks_per_host) : 1;
   (offloaded.parameters ? memory.host : memory.parameters) += weights / sharers;
@@ -84,7 +83,9 @@ Memory estimate(std::int64_t count, const EstimateOptions& options) {
   // Stage 0 is valid here, though no engine has it.
   validate({.stage = options.stage == 0 ? 1 : options.stage,
             .bucket_bytes = options.bucket_bytes,
-            .cache_bytes = options.cache_bytes});
+            .cache_bytes = options.cache_bytes,
+            .state_bits = options.state_bits,
+            .gradient_bits = options.gradient_bits});
   if (options.ranks_per_host < 1) {
     throw std::invalid_argument(text("ranks_per_host must be positive, not {}", options.ranks_per_host));
   }
@@ -99,7 +100,7 @@ Memory estimate(std::int64_t count, const EstimateOptions& options) {
         text("bucket_bytes={} gives more than {} buckets; raise it", options.bucket_bytes, kMostBuckets));
   }
   const TensorSpec frozen = frozen_spec(count - trained.count, trained.dtype, options.quantize);
-  return estimate(Plan({&trained, 1}, options.ranks, options.bucket_bytes),
+  return estimate(Plan({&trained, 1}, options.ranks, options.bucket_bytes, ShardFormat::of(options)),
                   Plan({&frozen, 1}, 1, options.bucket_bytes), 0, options);
 }
 

@@ -66,6 +66,10 @@ void validate(const Options& options) {
     throw std::invalid_argument(text(
         "bucket_bytes must be positive, or 0 to choose it from the model, not {}", options.bucket_bytes));
   }
+  if (options.state_bits != 8 && options.state_bits != 32)
+    throw std::invalid_argument(text("state_bits must be 8 or 32, not {}", options.state_bits));
+  if (options.gradient_bits != 16 && options.gradient_bits != 32)
+    throw std::invalid_argument(text("gradient_bits must be 16 or 32, not {}", options.gradient_bits));
   validate_max_grad_norm(options.max_grad_norm);
   validate_timeout(options.timeout);
 }
@@ -81,7 +85,9 @@ std::vector<std::string> describe(const Options& options) {
           text("reduce_in_fp32={}", options.reduce_in_fp32),
           text("offload={}", name_of(options.offload)),
           text("cache_bytes={}", options.cache_bytes),
-          text("quantize={}", name_of(options.quantize))};
+          text("quantize={}", name_of(options.quantize)),
+          text("state_bits={}", options.state_bits),
+          text("gradient_bits={}", options.gradient_bits)};
 }
 
 DType dtype_of(Precision precision) {

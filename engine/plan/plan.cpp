@@ -6,7 +6,6 @@
 namespace shardline {
 namespace {
 
-using kernels::kPack;
 using kernels::size_of;
 
 std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
@@ -24,19 +23,16 @@ std::int64_t default_bucket_bytes(std::span<const TensorSpec> tensors, std::int6
   return std::clamp(bytes / 32, floor, ceiling);
 }
 
-/// GEMMs want their operands on a cache line; a small tensor is not worth that much padding.
-std::int64_t alignment_for(std::int64_t count) { return count >= 16384 ? 64 : kPack; }
-
 }  // namespace
 
-Plan::Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes)
-    : ranks_(ranks), chooses_size_(bucket_bytes <= 0), bucket_bytes_(bucket_bytes) {
+Plan::Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes, ShardFormat format)
+    : ranks_(ranks), format_(format), chooses_size_(bucket_bytes <= 0), bucket_bytes_(bucket_bytes) {
   add(tensors);
 }
 
 void Plan::add(std::span<const TensorSpec> tensors) {
   if (chooses_size_) bucket_bytes_ = std::max(bucket_bytes_, default_bucket_bytes(tensors, ranks_));
-  const std::int64_t unit = kPack * ranks_;
+  const std::int64_t unit = granule() * ranks_;
   const int first_bucket = bucket_count();
   // Frozen tensors get buckets of their own, which then cost no state and no traffic. So does each
   // optimizer, since a bucket's state is of one kind.
@@ -88,7 +84,8 @@ int Plan::start_bucket(const TensorSpec& tensor, bool new_block) {
 }
 
 void Plan::append(int bucket, int parameter, std::int64_t begin, std::int64_t count) {
-  pad(bucket, alignment_for(count));
+  // GEMMs want their operands on a cache line; a small tensor is not worth that much padding.
+  pad(bucket, count >= 16384 ? 64 : granule());
   Bucket& b = buckets_[bucket];
   slices_of_[parameter].push_back({bucket, static_cast<int>(b.slices.size())});
   b.slices.push_back({parameter, begin, count, b.size, count});
@@ -105,6 +102,14 @@ std::int64_t Plan::largest_bucket_bytes() const {
   std::int64_t largest = 0;
   for (const Bucket& bucket : buckets_) largest = std::max(largest, bucket.bytes());
   return largest;
+}
+
+ShardBytes Plan::shard_bytes(int bucket) const {
+  const DType dtype = buckets_[bucket].dtype;
+  const std::int64_t count = shard_size(bucket);
+  return {count * size_of(dtype), count * kernels::residual_size_of(dtype, format_.small_state),
+          count * size_of(format_.gradient_dtype(dtype)),
+          kernels::moment_bytes(dtype, count, format_.small_state)};
 }
 
 std::vector<Slice> Plan::owned(int bucket, int rank) const {

@@ -56,15 +56,36 @@ constexpr int kPoolBuckets = 3;
 /// On more ranks, NCCL sums 16-bit gradients in fp32, in a copy of the bucket.
 constexpr int kMostNarrowRanks = 64;
 
+/// What a shard keeps beside its weights, and how wide.
+struct ShardFormat {
+  bool small_state = false;
+  bool narrow_gradients = false;
+
+  /// From Options or EstimateOptions.
+  static ShardFormat of(const auto& options) {
+    return {options.state_bits == 8, options.gradient_bits == 16};
+  }
+
+  [[nodiscard]] DType gradient_dtype(DType weights) const {
+    return narrow_gradients ? DType::bf16 : kernels::wide_of(weights);
+  }
+};
+
+/// The bytes that belong to one rank's shard of a bucket.
+struct ShardBytes {
+  std::int64_t weights, residuals, gradients, moment;
+};
+
 class Plan {
  public:
   /// Buckets follow the order of `tensors`. A `bucket_bytes` of zero chooses a size.
-  Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes);
+  Plan(std::span<const TensorSpec> tensors, int ranks, std::int64_t bucket_bytes, ShardFormat format = {});
 
   /// Gives more tensors new buckets. The earlier buckets stay as they are.
   void add(std::span<const TensorSpec> tensors);
 
   [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] const ShardFormat& format() const { return format_; }
   [[nodiscard]] std::int64_t bucket_bytes() const { return bucket_bytes_; }
   [[nodiscard]] std::int64_t largest_bucket_bytes() const;
   [[nodiscard]] int bucket_count() const { return static_cast<int>(buckets_.size()); }
@@ -74,6 +95,7 @@ class Plan {
   [[nodiscard]] std::int64_t shard_size(int bucket) const {
     return buckets_[bucket].size / (buckets_[bucket].local ? 1 : ranks_);
   }
+  [[nodiscard]] ShardBytes shard_bytes(int bucket) const;
   /// Where `rank`'s shard begins in the bucket.
   [[nodiscard]] std::int64_t shard_begin(int bucket, int rank) const {
     return buckets_[bucket].local ? 0 : shard_size(bucket) * rank;
@@ -93,7 +115,13 @@ class Plan {
   void append(int bucket, int parameter, std::int64_t begin, std::int64_t count);
   void pad(int bucket, std::int64_t multiple);
 
+  /// Parameters and shards begin at multiples of it. A block of small state then lies in one of each.
+  [[nodiscard]] std::int64_t granule() const {
+    return format_.small_state ? kernels::kBlock : kernels::kPack;
+  }
+
   int ranks_;
+  ShardFormat format_;
   bool chooses_size_;
   std::int64_t bucket_bytes_;
   std::vector<Bucket> buckets_;

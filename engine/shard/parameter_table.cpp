@@ -11,8 +11,8 @@ const OwnedSlice& Parameter::slice_at(std::int64_t index) const {
   return *std::prev(after);
 }
 
-ParameterTable::ParameterTable(const Team& team, std::int64_t bucket_bytes, const std::vector<Item>& items)
-    : rank_(team.rank()), plan_({}, team.size(), bucket_bytes) {
+ParameterTable::ParameterTable(const Team& team, const Options& options, const std::vector<Item>& items)
+    : rank_(team.rank()), plan_({}, team.size(), options.bucket_bytes, ShardFormat::of(options)) {
   add(items);
 }
 

@@ -25,7 +25,7 @@ struct Parameter : Item {
 /// The optimizers' parameters, and who owns which of their elements. It only ever grows.
 class ParameterTable {
  public:
-  ParameterTable(const Team& team, std::int64_t bucket_bytes, const std::vector<Item>& items);
+  ParameterTable(const Team& team, const Options& options, const std::vector<Item>& items);
   void add(const std::vector<Item>& items);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }

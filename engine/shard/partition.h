@@ -15,7 +15,7 @@ struct Partition {
         options(options),
         id(job.engines_made++),
         topology(Topology::of(job, options)),
-        table(topology.shards, options.bucket_bytes, parameters),
+        table(topology.shards, options, parameters),
         device(job),
         comm(job, job.team, device, options, table.plan().largest_bucket_bytes(), topology.shards) {}
 

@@ -13,6 +13,7 @@ struct Settings {
   std::int64_t steps = 800;
   double lr = 3e-3;
   std::int64_t ranks = 1;
+  std::int64_t seed = 1;
   std::string checkpoint;
   std::int64_t save_every = 200;
   std::string profile;
@@ -24,6 +25,8 @@ struct Settings {
 inline std::optional<Settings> parse_settings(const std::vector<std::string>& arguments) {
   Settings s;
   std::int64_t stage = s.engine.stage;
+  std::int64_t state_bits = s.engine.state_bits;
+  std::int64_t gradient_bits = s.engine.gradient_bits;
   std::string precision = "fp32";
   std::string overlap = "backward";
   std::string offload = "none";
@@ -39,6 +42,9 @@ inline std::optional<Settings> parse_settings(const std::vector<std::string>& ar
       count_option("--stage", stage, 3, "1 shards optimizer state, 2 gradients too, and 3 also weights"),
       text_option("--offload", offload, "none, optimizer or all: what a GPU keeps in host memory"),
       text_option("--precision", precision, "fp32, bf16 or fp16"),
+      count_option("--state-bits", state_bits, 32, "8 or 32, for the optimizer's moments"),
+      count_option("--gradient-bits", gradient_bits, 32, "16 or 32, for the shards of the gradients"),
+      count_option("--seed", s.seed, 1'000'000'000, "chooses the first weights and the order of the text"),
       text_option("--overlap", overlap, "none, backward or full"),
       count_option("--ranks", s.ranks, 1024, "local ranks to start where there is no launcher"),
       text_option("--devices", s.world.devices, "cpu, or a list of GPUs such as 1,2,3"),
@@ -54,6 +60,8 @@ inline std::optional<Settings> parse_settings(const std::vector<std::string>& ar
   }
   if (s.size.width % s.size.heads != 0) throw std::invalid_argument("--width must be a multiple of --heads");
   s.engine.stage = static_cast<int>(stage);
+  s.engine.state_bits = static_cast<int>(state_bits);
+  s.engine.gradient_bits = static_cast<int>(gradient_bits);
   s.engine.precision = shardline::parse_precision(precision);
   s.engine.overlap = shardline::parse_overlap(overlap);
   s.engine.offload = shardline::parse_offload(offload);

@@ -75,7 +75,8 @@ int train(const Settings& s, const Corpus& corpus) {
     throw std::invalid_argument(
         fmt::format("--data {} is too short for one step on {} ranks", s.data, world.size()));
   }
-  torch::manual_seed(0);
+  const auto seed = static_cast<std::uint64_t>(s.seed - 1);
+  torch::manual_seed(seed);
   const auto model = std::make_shared<Gpt>(s.size);
   Engine engine(model, torch::optim::AdamW(model->parameters(), s.lr), world, s.engine);
 
@@ -95,7 +96,8 @@ int train(const Settings& s, const Corpus& corpus) {
   const double loss_before = speaks ? held_out_loss(engine, corpus, s.batch) : 0;
 
   const auto loader = torch::data::make_data_loader(
-      corpus, shardline::DistributedSampler(corpus.size().value_or(0), world, {.consumed = consumed}),
+      corpus,
+      shardline::DistributedSampler(corpus.size().value_or(0), world, {.seed = seed, .consumed = consumed}),
       s.batch);
   auto batch = loader->begin();
   Progress progress(step, s.steps, s.batch * s.size.context * world.size());

@@ -27,6 +27,8 @@ struct EstimateOptions {
   int ranks_per_host = 8;              ///< At most. Stage 3 partitions the weights over these.
   bool on_cpu = false;                 ///< CPU ranks offload nothing, and read their weights without a cache.
   Quantize quantize = Quantize::none;  ///< All that is not trained is taken to be packed.
+  int state_bits = 32;
+  int gradient_bits = 32;
 };
 
 /// What a rank would hold for `count` parameters under Adam.

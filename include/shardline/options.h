@@ -66,6 +66,11 @@ struct Options {
   Quantize quantize = Quantize::none;
   /// Paths in the model, or parts of paths, that `quantize` leaves alone.
   std::vector<std::string> unquantized{};
+  /// 8 rounds the moments of Adam, AdamW and SGD to eight bits, and in bf16 the master weights to 24. See
+  /// docs/small-state.md.
+  int state_bits = 32;
+  /// 16 keeps the shards of the gradients in bf16.
+  int gradient_bits = 32;
 };
 
 struct BackwardOptions {

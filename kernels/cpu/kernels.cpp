@@ -1,6 +1,7 @@
 #include "kernels/cpu/kernels.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/cpu/simd.h"
 #include "kernels/math.h"
@@ -38,40 +39,62 @@ SHARDLINE_SIMD Norms sum_loop(Wide<T>* shard, const T* a, const T* b, Wide<T> sc
   return {squares, magnitudes, largest};
 }
 
-/// Sums the elements from `begin` to `end` of the present part.
+SHARDLINE_SIMD void round_loop(BFloat16* shard, const float* sums, int held, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) shard[i] = rounded_sum(sums[i], held);
+}
+
+/// Sums a run of the present part, which starts at `at`, into `sums`.
 template <class T>
-Norms accumulate_as(const AccumulateArgs& args, std::int64_t begin, std::int64_t end) {
+Norms sum_run(const AccumulateArgs& args, Wide<T>* sums, std::int64_t at, std::int64_t count) {
   // Our own piece goes first, since the shard may be that piece.
-  const auto piece = [&](int n) { return piece_of<T>(args, (args.own_index + n) % args.pieces); };
+  const auto piece = [&](int n) { return piece_of<T>(args, (args.own_index + n) % args.pieces) + at; };
   const auto scale = static_cast<Wide<T>>(args.scale);
+  Norms norms = args.pieces == 0 ? sum_loop<T, 0, true>(sums, nullptr, nullptr, scale, count) : Norms();
+  for (int n = 0; n < args.pieces; n += 2) {
+    const bool add = args.held > 0 || n > 0;
+    const T* a = piece(n);
+    if (n + 1 < args.pieces) {
+      const T* b = piece(n + 1);
+      norms = add ? sum_loop<T, 2, true>(sums, a, b, scale, count)
+                  : sum_loop<T, 2, false>(sums, a, b, scale, count);
+    } else {
+      norms = add ? sum_loop<T, 1, true>(sums, a, a, scale, count)
+                  : sum_loop<T, 1, false>(sums, a, a, scale, count);
+    }
+  }
+  return norms;
+}
+
+/// Sums the elements from `begin` to `end` of the present part.
+template <class T, class Shard>
+Norms accumulate_as(const AccumulateArgs& args, std::int64_t begin, std::int64_t end) {
   Norms total;
   for (std::int64_t at = begin; at < end; at += kRun) {
     const std::int64_t count = std::min(kRun, end - at);
-    auto* shard = static_cast<Wide<T>*>(args.shard) + at;
-    Norms norms = args.pieces == 0 ? sum_loop<T, 0, true>(shard, nullptr, nullptr, scale, count) : Norms();
-    for (int n = 0; n < args.pieces; n += 2) {
-      const bool add = args.add || n > 0;
-      const T* a = piece(n) + at;
-      if (n + 1 < args.pieces) {
-        const T* b = piece(n + 1) + at;
-        norms = add ? sum_loop<T, 2, true>(shard, a, b, scale, count)
-                    : sum_loop<T, 2, false>(shard, a, b, scale, count);
-      } else {
-        norms = add ? sum_loop<T, 1, true>(shard, a, a, scale, count)
-                    : sum_loop<T, 1, false>(shard, a, a, scale, count);
+    Shard* shard = static_cast<Shard*>(args.shard) + at;
+    if constexpr (std::is_same_v<Shard, BFloat16>) {
+      std::array<float, kRun> sums;
+      const auto read = [&] { return sum_loop<Shard, 1, false>(sums.data(), shard, shard, 1, count); };
+      if (args.pieces > 0) {
+        if (args.held > 0) read();
+        sum_run<T>(args, sums.data(), at, count);
+        round_loop(shard, sums.data(), args.held, count);
       }
+      total = merged(total, read());
+    } else {
+      total = merged(total, sum_run<T>(args, shard, at, count));
     }
-    total = merged(total, norms);
   }
   return total;
 }
 
-template <class T, Moments R>
+template <class T, class Gradient, Moments R>
 SHARDLINE_SIMD void update_loop(const UpdateArgs& args, const Coefficients<Wide<T>> c, std::int64_t begin,
                                 std::int64_t end) {
   auto* __restrict weights = static_cast<T*>(args.weights);
   auto* __restrict residuals = static_cast<Residual<T>*>(args.residual);
-  const auto* __restrict gradients = static_cast<const Wide<T>*>(args.gradients);
+  const auto* __restrict gradients = static_cast<const Gradient*>(args.gradients);
   auto* __restrict firsts = static_cast<Wide<T>*>(args.first);
   auto* __restrict seconds = static_cast<Wide<T>*>(args.second);
 #pragma GCC ivdep
@@ -82,7 +105,8 @@ SHARDLINE_SIMD void update_loop(const UpdateArgs& args, const Coefficients<Wide<
     if constexpr (kHasResidual<T>) residual = residuals[i];
     if constexpr (R != Moments::none) first = firsts[i];
     if constexpr (R == Moments::both) second = seconds[i];
-    split<T>(updated<R>(c, join<T>(weights[i], residual), gradients[i], first, second), weights[i], residual);
+    split<T>(updated<R>(c, join<T>(weights[i], residual), widen(gradients[i]), first, second), weights[i],
+             residual);
     if constexpr (kHasResidual<T>) residuals[i] = residual;
     if constexpr (R != Moments::none) firsts[i] = first;
     if constexpr (R == Moments::both) seconds[i] = second;
@@ -105,7 +129,10 @@ void pack(const PackArgs& args) {
 
 void accumulate(const AccumulateArgs& args) {
   const auto sum = [&](std::int64_t begin, std::int64_t end) {
-    return with_type(args.dtype, [&]<class T>(T) { return accumulate_as<T>(args, begin, end); });
+    return with_type(args.dtype, [&]<class T>(T) {
+      return with_gradient_type<T>(
+          args.shard_dtype, [&]<class Shard>(Shard) { return accumulate_as<T, Shard>(args, begin, end); });
+    });
   };
   if (args.tiles == nullptr) return static_cast<void>(sum(0, args.count));
   const Interval* last = args.tiles + args.tile_count;
@@ -141,11 +168,12 @@ void update(const UpdateArgs& args, std::int64_t begin, std::int64_t end) {
   for (std::int64_t s = 0; s < args.segment_count && begin < end; ++s) {
     const std::int64_t stop = std::min(end, args.segments[s].end);
     if (stop <= begin) continue;
-    if (const auto& c = args.coefficients[args.segments[s].parameter]; c.active) {
-      with_type(args.dtype, [&]<class T>(T) {
-        with_moments(args, [&](auto moments) {
-          update_loop<T, decltype(moments)::value>(args, rounded_to<Wide<T>>(c), begin, stop);
-        });
+    const Coefficients<double>& c = args.coefficients[args.segments[s].parameter];
+    if (c.active && args.small) {
+      update_blocks(args, args.segments[s], begin, stop);
+    } else if (c.active) {
+      with_operands(args, [&]<class T, class Gradient>(T, Gradient, auto moments) {
+        update_loop<T, Gradient, decltype(moments)::value>(args, rounded_to<Wide<T>>(c), begin, stop);
       });
     }
     begin = stop;

@@ -9,7 +9,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/levels.h"
-#include "kernels/math.h"
+#include "kernels/small.h"
 
 namespace shardline::kernels::cuda {
 namespace {
@@ -89,7 +89,7 @@ __device__ Norms merge_block(const Norms& own) {
 }
 
 /// One block for each tile.
-template <class T>
+template <class T, class Shard>
 __global__ void __launch_bounds__(kThreads) accumulate_kernel(AccumulateArgs args) {
   using Real = Wide<T>;
   // A lone piece that is the shard itself only needs its norms taken.
@@ -104,20 +104,28 @@ __global__ void __launch_bounds__(kThreads) accumulate_kernel(AccumulateArgs arg
   Real largest = 0;
   for (std::int64_t v = tile.begin / kLanes + threadIdx.x; v < tile.end / kLanes; v += kThreads) {
     Vector<Real> sum{};
-    if (args.add) sum = load<Real>(args.shard, v);
+    Vector<Shard> stored{};
+    if (args.held > 0) stored = load<Shard>(args.shard, v);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) sum.lane[i] = widen(stored.lane[i]);
     for (int n = 0; n < args.pieces; ++n) {
       const auto piece = load<T>(piece_of<T>(args, (args.own_index + n) % args.pieces), v);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) sum.lane[i] += scale * widen(piece.lane[i]);
     }
-    if (changes) vector_at<Real>(args.shard, v) = sum;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      const Real magnitude = std::abs(sum.lane[i]);
+      if constexpr (std::is_same_v<Shard, BFloat16>) {
+        stored.lane[i] = rounded_sum(sum.lane[i], args.held);
+      } else {
+        stored.lane[i] = sum.lane[i];
+      }
+      const Real magnitude = std::abs(widen(stored.lane[i]));
       squares += magnitude * magnitude;
       magnitudes += magnitude;
       largest = largest > magnitude ? largest : magnitude;
     }
+    if (changes) vector_at<Shard>(args.shard, v) = stored;
   }
   if (args.tiles == nullptr) return;
   const Norms block = merge_block({squares, magnitudes, largest});
@@ -173,14 +181,14 @@ __device__ std::int64_t segment_at(const UpdateArgs& args, std::int64_t element)
   return low;
 }
 
-template <class T, Moments R>
+template <class T, class Gradient, Moments R>
 __global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
   using Real = Wide<T>;
   const std::int64_t v = thread_index();
   if (v >= args.count / kLanes) return;
   // These loads go first, so that they are in flight during the search.
   auto weights = load<T>(args.weights, v);
-  const auto gradients = load<Real>(args.gradients, v);
+  const auto gradients = load<Gradient>(args.gradients, v);
   Vector<Residual<T>> residual{};
   Vector<Real> first{};
   Vector<Real> second{};
@@ -194,13 +202,100 @@ __global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
     const Real master = join<T>(weights.lane[i], residual.lane[i]);
-    split<T>(updated<R>(c, master, gradients.lane[i], first.lane[i], second.lane[i]), weights.lane[i],
+    split<T>(updated<R>(c, master, widen(gradients.lane[i]), first.lane[i], second.lane[i]), weights.lane[i],
              residual.lane[i]);
   }
   vector_at<T>(args.weights, v) = weights;
   if constexpr (kHasResidual<T>) vector_at<Residual<T>>(args.residual, v) = residual;
   if constexpr (R != Moments::none) vector_at<Real>(args.first, v) = first;
   if constexpr (R == Moments::both) vector_at<Real>(args.second, v) = second;
+}
+
+/// The threads that share a block of small state. Each has a vector in both halves of it, and so whole words
+/// of its codes.
+constexpr int kBlockThreads = kBlock / 2 / kLanes;
+
+template <bool Signed>
+struct MomentPart {
+  Vector<Word16> halves[2]{};
+
+  __device__ void unpack(const MomentBlock& block, int part) {
+    const MomentCodes<Signed> codes(block.scale);
+    const auto* words = reinterpret_cast<const Vector<Word16, 2>*>(block.codes + part * kLanes);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const Word16 both = words[i / 2].lane[i % 2];
+      halves[0].lane[i] = codes.value(both, true);
+      halves[1].lane[i] = codes.value(both, false);
+    }
+  }
+
+  /// All threads of the block call it. Each has read the old scale by the time that it meets the others.
+  __device__ void pack(MomentBlock& block, int part, std::uint32_t dither) const {
+    Range range;
+#pragma unroll
+    for (int i = 0; i < 2 * kLanes; ++i) range.include(Range::of(halves[i / kLanes].lane[i % kLanes]));
+    const unsigned sharers = ((1U << kBlockThreads) - 1) << (threadIdx.x % warpSize - part);
+#pragma unroll
+    for (int distance = 1; distance < kBlockThreads; distance *= 2)
+      range.include(bits_as<Range>(__shfl_xor_sync(sharers, bits_as<unsigned>(range), distance)));
+    const MomentScale scale = MomentCodes<Signed>::covering(range);
+    const MomentCodes<Signed> codes(scale, dither);
+    auto* words = reinterpret_cast<Vector<Word16, 2>*>(block.codes + part * kLanes);
+#pragma unroll
+    for (int i = 0; i < kLanes; i += 2) {
+      words[i / 2] = {{codes.codes(halves[0].lane[i], halves[1].lane[i]),
+                       codes.codes(halves[0].lane[i + 1], halves[1].lane[i + 1])}};
+    }
+    if (part == 0) block.scale = scale;
+  }
+};
+
+template <class T, class Gradient, Moments R>
+__global__ void __launch_bounds__(kThreads) small_update_kernel(UpdateArgs args) {
+  const std::int64_t block = thread_index() / kBlockThreads;
+  const int part = static_cast<int>(threadIdx.x % kBlockThreads);
+  if (block >= args.count / kBlock) return;
+  const auto index = [&](int half) { return (2 * block + half) * kBlockThreads + part; };
+  // These loads go first, so that they are in flight during the search.
+  Vector<T> weights[2];
+  Vector<Gradient> gradients[2];
+  Vector<SmallResidual<T>> residuals[2]{};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    weights[half] = load<T>(args.weights, index(half));
+    gradients[half] = load<Gradient>(args.gradients, index(half));
+    if constexpr (kHasResidual<T>) residuals[half] = load<SmallResidual<T>>(args.residual, index(half));
+  }
+  MomentPart<true> first;
+  MomentPart<false> second;
+  if constexpr (R != Moments::none) first.unpack(static_cast<MomentBlock*>(args.first)[block], part);
+  if constexpr (R == Moments::both) second.unpack(static_cast<MomentBlock*>(args.second)[block], part);
+
+  const Segment& segment = args.segments[segment_at(args, block * kBlock)];
+  const auto c = small_coefficients(args.coefficients[segment.parameter]);
+  if (!c.active) return;
+  const Dither dither = Dither::of(c.step, block + segment.to_parameter / kBlock);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    T* weight = weights[half].lane;
+    SmallResidual<T>* residual = residuals[half].lane;
+#pragma unroll
+    for (int i = 0; i < kLanes; i += 2) {
+      Residual<T> rests[2] = {widened_residual<T>(weight[i], residual[i]),
+                              widened_residual<T>(weight[i + 1], residual[i + 1])};
+      update_pair<R>(c, dither, weight + i, rests, gradients[half].lane + i, first.halves[half].lane + i,
+                     second.halves[half].lane + i);
+      residual[i] = narrowed_residual<T>(rests[0]);
+      residual[i + 1] = narrowed_residual<T>(rests[1]);
+    }
+    vector_at<T>(args.weights, index(half)) = weights[half];
+    if constexpr (kHasResidual<T>) vector_at<SmallResidual<T>>(args.residual, index(half)) = residuals[half];
+  }
+  if constexpr (R != Moments::none)
+    first.pack(static_cast<MomentBlock*>(args.first)[block], part, dither.first);
+  if constexpr (R == Moments::both)
+    second.pack(static_cast<MomentBlock*>(args.second)[block], part, dither.second);
 }
 
 template <class T, int Bits>
@@ -277,7 +372,10 @@ void accumulate(const AccumulateArgs& args, cudaStream_t stream) {
   const std::int64_t tiles = args.tiles != nullptr ? args.tile_count : (args.count + kTile - 1) / kTile;
   if (tiles == 0) return;
   with_type(args.dtype, [&](auto zero) {
-    accumulate_kernel<decltype(zero)><<<static_cast<unsigned>(tiles), kThreads, 0, stream>>>(args);
+    using T = decltype(zero);
+    with_gradient_type<T>(args.shard_dtype, [&](auto shard) {
+      accumulate_kernel<T, decltype(shard)><<<static_cast<unsigned>(tiles), kThreads, 0, stream>>>(args);
+    });
   });
   check_launch("accumulate");
 }
@@ -304,12 +402,15 @@ void convert_master(const MasterArgs& args, cudaStream_t stream) {
 }
 
 void update(const UpdateArgs& args, cudaStream_t stream) {
-  with_type(args.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    with_moments(args, [&](auto moments) {
-      update_kernel<T, decltype(moments)::value>
+  with_operands(args, [&](auto weight, auto gradient, auto moments) {
+    using T = decltype(weight);
+    if (!args.small) {
+      update_kernel<T, decltype(gradient), decltype(moments)::value>
           <<<blocks_for(args.count / kLanes), kThreads, 0, stream>>>(args);
-    });
+    } else if constexpr (sizeof(T) <= sizeof(float)) {
+      small_update_kernel<T, decltype(gradient), decltype(moments)::value>
+          <<<blocks_for(args.count / kBlock * kBlockThreads), kThreads, 0, stream>>>(args);
+    }
   });
   check_launch("update");
 }

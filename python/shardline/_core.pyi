@@ -112,6 +112,8 @@ class Options:
     rank_local: list[str]
     audit_steps: int
     reduce_in_fp32: bool
+    state_bits: int
+    gradient_bits: int
     offload: str
     cache_bytes: int
     quantize: str
@@ -169,6 +171,8 @@ def estimate(
     ranks_per_host: int,
     on_cpu: bool,
     quantize: str,
+    state_bits: int,
+    gradient_bits: int,
     /,
 ) -> Memory: ...
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...

@@ -33,7 +33,7 @@ void accumulate(const AccumulateArgs& args, cudaStream_t stream) {
   const cards::Kernel use("accumulate", stream);
   const std::int64_t size = size_of(args.dtype);
   AccumulateArgs own = args;
-  own.shard = use(aligned(args.shard), args.count * size_of(wide_of(args.dtype)));
+  own.shard = use(aligned(args.shard), args.count * size_of(args.shard_dtype));
   own.own = use(aligned(args.own), args.count * size);
   own.others = use(aligned(args.others), ((args.pieces - 1) * args.stride + args.count) * size);
   own.tiles = use(args.tiles, args.tile_count);
@@ -62,16 +62,17 @@ void coefficients(const CoefficientArgs& args, cudaStream_t stream) {
   const std::int32_t* group_of = use(args.group_of, count);
   const int groups = count > 0 ? std::ranges::max(std::span(group_of, count)) + 1 : 0;
   cpu::coefficients({use(args.control), count, use(args.factors, count), use(args.groups, groups), group_of,
-                     use(args.steps, count), use(args.coefficients, count)});
+                     use(args.steps, count), use(args.coefficients, count), args.run_steps});
 }
 
 void convert_master(const MasterArgs& args, cudaStream_t stream) {
   const cards::Kernel kernel("convert_master", stream);
   const bool reads = args.to_master;
-  cpu::convert_master({args.dtype, kernel.use(args.weights, args.count * size_of(args.dtype), !reads),
-                       kernel.use(args.residual, args.count * residual_size_of(args.dtype), !reads),
-                       static_cast<float*>(kernel.use(args.master, args.count * sizeof(float), reads)),
-                       args.count, reads});
+  cpu::convert_master(
+      {args.dtype, kernel.use(args.weights, args.count * size_of(args.dtype), !reads),
+       kernel.use(args.residual, args.count * residual_size_of(args.dtype, args.small), !reads),
+       static_cast<float*>(kernel.use(args.master, args.count * sizeof(float), reads)), args.count, reads,
+       args.small});
 }
 
 namespace {
@@ -98,16 +99,17 @@ void dequantize(const QuantizedArgs& args, cudaStream_t stream) {
 
 void update(const UpdateArgs& args, cudaStream_t stream) {
   const cards::Kernel use("update", stream);
-  const std::int64_t wide = args.count * size_of(wide_of(args.dtype));
+  const std::int64_t moment = moment_bytes(args.dtype, args.count, args.small);
   const Segment* segments = use(args.segments, args.segment_count);
   const std::int64_t parameters =
       std::ranges::max(std::span(segments, args.segment_count), {}, &Segment::parameter).parameter + 1;
-  cpu::update(
-      {args.dtype, use(aligned(args.weights), args.count * size_of(args.dtype)),
-       use(aligned(args.residual), args.count * residual_size_of(args.dtype)),
-       use(aligned(args.gradients), wide), use(aligned(args.first), wide), use(aligned(args.second), wide),
-       args.count, segments, args.segment_count, use(args.coefficients, parameters)},
-      0, args.count);
+  cpu::update({args.dtype, args.gradient_dtype, args.small,
+               use(aligned(args.weights), args.count * size_of(args.dtype)),
+               use(aligned(args.residual), args.count * residual_size_of(args.dtype, args.small)),
+               use(aligned(args.gradients), args.count * size_of(args.gradient_dtype)),
+               use(aligned(args.first), moment), use(aligned(args.second), moment), args.count, segments,
+               args.segment_count, use(args.coefficients, parameters)},
+              0, args.count);
 }
 
 namespace {

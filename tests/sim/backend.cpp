@@ -38,7 +38,7 @@ class SimulatedKernels final : public Kernels {
       kernels::with_type(a.dtype,
                          [&]<class T>(T) { reads(kernels::piece_of<T>(a, r), a.count * size_of(a.dtype)); });
     }
-    writes(a.shard, a.count * size_of(kernels::wide_of(a.dtype)));
+    writes(a.shard, a.count * size_of(a.shard_dtype));
     reads(a.tiles, bytes_of(a.tiles, a.tile_count));
     writes(a.norms, bytes_of(a.norms, a.tile_count));
     kernels::cpu::accumulate(a);
@@ -76,7 +76,7 @@ class SimulatedKernels final : public Kernels {
     begin_kernel(device(), "convert_master");
     access(a.master, bytes_of(a.master, a.count), a.to_master);
     access(a.weights, a.count * size_of(a.dtype), !a.to_master);
-    access(a.residual, a.count * kernels::residual_size_of(a.dtype), !a.to_master);
+    access(a.residual, a.count * kernels::residual_size_of(a.dtype, a.small), !a.to_master);
     kernels::cpu::convert_master(a);
   }
 
@@ -90,14 +90,13 @@ class SimulatedKernels final : public Kernels {
 
   void run_update(const kernels::UpdateArgs& a) override {
     begin_kernel(device(), "update");
-    const std::int64_t wide = a.count * size_of(kernels::wide_of(a.dtype));
-    reads(a.gradients, wide);
+    reads(a.gradients, a.count * size_of(a.gradient_dtype));
     reads(a.segments, bytes_of(a.segments, a.segment_count));
     reads(a.coefficients, bytes_of(a.coefficients, 1));
     writes(a.weights, a.count * size_of(a.dtype));
-    writes(a.residual, a.count * kernels::residual_size_of(a.dtype));
-    writes(a.first, wide);
-    writes(a.second, wide);
+    writes(a.residual, a.count * kernels::residual_size_of(a.dtype, a.small));
+    for (const void* moment : {a.first, a.second})
+      writes(moment, kernels::moment_bytes(a.dtype, a.count, a.small));
     kernels::cpu::update(a, 0, a.count);
   }
 
@@ -121,7 +120,7 @@ class SimulatedGroup final : public Group {
     for (const View& view : {whole.shard(team_.rank(), team_.size()), sum.shard, sum.norms}) {
       writes(view.data, view.bytes());
     }
-    host_->reduce_scatter(host(whole), {host(sum.shard), sum.add, host(sum.tiles), host(sum.norms)});
+    host_->reduce_scatter(host(whole), {host(sum.shard), sum.held, host(sum.tiles), host(sum.norms)});
   }
 
   void all_gather(const View& whole) override {

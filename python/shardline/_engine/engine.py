@@ -70,6 +70,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         rank_local: Iterable[str | nn.Module | Tensor] | None = (),
         quantize: Quantize = None,
         unquantized: Iterable[str | nn.Module | Tensor] | None = (),
+        state_bits: int = 32,
+        gradient_bits: int = 32,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -104,6 +106,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             cache_bytes=cache_bytes,
             quantize=quantize,
             unquantized=unquantized,
+            state_bits=state_bits,
+            gradient_bits=gradient_bits,
         )
         self._model_adapter = filling.prepare(model, self.optimizers, options, weights, init)
         self._ignored, self._rank_local = options.ignore, options.rank_local
@@ -404,6 +408,8 @@ def estimate(
     cache_bytes: int | str | None = None,
     ranks_per_host: int = 8,
     quantize: Quantize = None,
+    state_bits: int = 32,
+    gradient_bits: int = 32,
 ) -> _core.Memory:
     """What a rank would hold for `count` parameters under Adam. Stage 0 is unsharded training.
 
@@ -422,4 +428,6 @@ def estimate(
         whole_number("ranks_per_host", ranks_per_host),
         _world.joined_device() == torch.device("cpu"),
         name_or_none(quantize),
+        whole_number("state_bits", state_bits),
+        whole_number("gradient_bits", gradient_bits),
     )

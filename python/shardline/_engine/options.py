@@ -71,6 +71,8 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "quantize": lambda _, value: name_or_none(value),
         "unquantized": lambda name, value: ignored_paths(model, value, option=name),
         "cache_bytes": byte_count,
+        "state_bits": whole_number,
+        "gradient_bits": whole_number,
     }
     for name, value in given.items():
         setattr(options, name, readers[name](name, value))

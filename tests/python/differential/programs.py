@@ -16,6 +16,8 @@ OPTIONS = {
     "tied": (False, True),
     "frozen": (None, "layer", "lora"),
     "quantize": (None, "nf4"),
+    "state_bits": (32, 8),
+    "gradient_bits": (32, 16),
     "start": ("memory", "weights", "weights over others", "init"),
     "evaluate_first": (False, True),
     "accumulate": (1, 2),

@@ -43,6 +43,11 @@ class Launch:
         self.saved, self.events, self.is_reference = saved, events, is_reference
         self.prefix = "reference" if is_reference else "run"
         self.observations = itertools.count()
+        is_fused = program.optimizer in ("adamw", "sgd")
+        self.bits = {
+            "state_bits": program.state_bits if is_fused else 32,
+            "gradient_bits": program.gradient_bits,
+        }
 
     def path(self, what, number):
         return self.folder / f"{self.prefix}-{what}-{number}"
@@ -85,7 +90,7 @@ class Launch:
             parameter.data = nf4(parameter)
 
         options = {name: getattr(program, name) for name in ("stage", "offload", "overlap", "quantize")}
-        options |= {
+        options |= self.bits | {
             "bucket_bytes": BUCKET_BYTES,
             "cache_bytes": 4 * BUCKET_BYTES * program.cached,
             "timeout": 60,
@@ -194,7 +199,12 @@ class Launch:
             # PyTorch strays by a fiftieth of the way travelled if a batch is merely taken in two halves.
             travelled = (expected[name] - self.initial.get(name, expected[name])).abs().mean()
             noise = 5e-4 + size / 128 + travelled / 50
-            close = gap.max() < 2e-5 if self.program.precision == "fp32" else gap.mean() < noise
+            noise = noise if self.program.precision != "fp32" else 0
+            # A first moment in eight bits is off by up to an eighth, and a gradient in 16 by a 256th.
+            noise += travelled / 20 * (self.bits["state_bits"] == 8) + travelled / 100 * (
+                self.bits["gradient_bits"] == 16
+            )
+            close = gap.max() < 2e-5 or gap.mean() < noise
             assert close, (
                 f"After {when}, {name} is off by {gap.max():.2g}, and by {gap.mean():.2g} on average"
             )
@@ -214,6 +224,7 @@ class Launch:
             BUCKET_BYTES,
             trained / count,
             program.offload,
+            **self.bits,
         )
         assert len(self.door.engine.quantized) >= len(self.packed()), f"After {when}, a weight is not packed"
         held = self.door.engine.memory()
