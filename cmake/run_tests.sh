@@ -10,7 +10,7 @@ has_cards() { [ -e "$build/has-cuda" ]; }
 on_cards() { SHARDLINE_TEST_GPU=1 "$build/with-cards" --cards 4 "$@"; }
 
 cpp() {
-  local of_cards='Cuda.*:StandInCards.*'
+  local of_cards='Cuda.*:StandInCards.*:SmallStateOnCards.*'
   local moved='*/native_stage1:Offloaded.*/native_*:*/native_offload_all:Faults.*/native_rank2:Differential.*/native_ranks2'
   local on_both='*/native_stage3:*/native_offload_none:LossScale.*:Packing.*:Checkpoint.EveryVersion*:*DeviceKernels*/BFloat16'
   local sweeps='*/gloo_stage1:*/gloo_stage3:Differential.*/gloo_ranks1:Differential.*/gloo_ranks4:Differential.*/sim_ranks3'

@@ -3,7 +3,6 @@
 
 #include "engine/checkpoint/initial_weights.h"
 #include "engine/core.h"
-#include "engine/model/packable.h"
 #include "engine/plan/way_out.h"
 #include "engine/torch_check.h"
 #include "engine/util/text.h"
@@ -104,31 +103,21 @@ Core::~Core() {
 
 std::shared_ptr<MemoryAdvisor> Core::advise_on_memory(std::function<Memory()> held) const {
   if (job_->device.is_cpu()) return nullptr;
-  std::vector<TensorSpec> trained;
-  for (const Item& item : inventory_.value().sharded)
-    trained.push_back({item.tensor.numel(), kernel_dtype(item.dtype).value(), !item.tensor.requires_grad()});
-  TensorSpec frozen{0, DType::byte};
-  std::int64_t packable = 0;
-  for (const Item& item : inventory_.value().unmanaged) {
-    frozen.count += item.bytes();
-    if (options_.quantize == Quantize::none && !item.tensor.requires_grad() && kernel_dtype(item.dtype) &&
-        suits_packing(item.name, item.tensor.sizes()))
-      packable += item.bytes() - packed_bytes(Quantize::nf4, item.tensor.numel());
-  }
   const Member& own = job_->members[job_->team.rank()];
-  const EstimateOptions present{
-      .ranks = job_->team.size(),
-      .stage = options_.stage,
-      .bucket_bytes = options_.bucket_bytes,
-      .offload = options_.offload,
-      .cache_bytes = options_.cache_bytes,
-      .ranks_per_host = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine)),
-      .state_bits = options_.state_bits,
-      .gradient_bits = options_.gradient_bits};
-  auto advisor = std::make_shared<MemoryAdvisor>([=, held = std::move(held), device = job_->device.str()] {
-    return way_out(device, held(),
-                   Plan(trained, present.ranks, present.bucket_bytes, ShardFormat::of(present)),
-                   Plan({&frozen, 1}, 1, present.bucket_bytes), packable, present);
+  const auto neighbours = static_cast<int>(std::ranges::count(job_->members, own.machine, &Member::machine));
+  FitQuestion question{
+      {{{inventory_.value().tensors(options_.quantize == Quantize::none)}, options_.precision}},
+      estimate_options(options_, job_->team.size(), neighbours)};
+  for (const auto& source : sources_)
+    question.optimizer.rule = std::max(question.optimizer.rule, source->rule());
+  if (question.optimizer.rule == Rule::fused && !sources_.empty() && !sources_.front()->groups().empty())
+    question.optimizer.moments =
+        static_cast<double>(fused_slots(sources_.front()->groups().front().hyper).size());
+  auto advisor = std::make_shared<MemoryAdvisor>([question, held = std::move(held), job = job_] {
+    FitQuestion now = question;
+    const Memory memory = held();
+    now.host_memory = job->backend->offload_room() + memory.host * now.present.ranks_per_host;
+    return way_out(job->device.str(), memory, job->backend->card_use(job->device), std::move(now));
   });
   add_memory_advisor(advisor);
   return advisor;

@@ -23,5 +23,9 @@ def main() -> None:
         sys.exit(f"shardline: {problem}")
     folders = [torch / "lib", *sorted(torch.parent.glob("nvidia/*/lib"))]
     search = [*map(str, folders), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(search)}
+    environment = {
+        **os.environ,
+        "LD_LIBRARY_PATH": os.pathsep.join(search),
+        "SHARDLINE_PYTHON": sys.executable,
+    }
     os.execve(package / "shardline", ["shardline", *sys.argv[1:]], environment)

@@ -43,4 +43,5 @@ PYBIND11_MODULE(_core, m) {
   shardline::python::bind_reports(m);
   shardline::python::bind_engine(m);
   shardline::python::bind_checkpoints(m);
+  shardline::python::bind_planning(m);
 }

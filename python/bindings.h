@@ -34,6 +34,7 @@ using EngineCall = py::call_guard<PythonWarnings, py::gil_scoped_release>;
 void bind_errors(py::module_& m);
 void bind_world(py::module_& m);
 void bind_reports(py::module_& m);
+void bind_planning(py::module_& m);
 void bind_engine(py::module_& m);
 void bind_checkpoints(py::module_& m);
 

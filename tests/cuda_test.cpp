@@ -167,8 +167,8 @@ TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
         engine.backward(engine.forward(batch({}, world.rank() == 1 ? 4000 : 4)));
         engine.step();
       };
-      const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1", "To need less",
-                                             "offload=\"all\" ("};
+      const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1",
+                                             "a card of 83.9 MB", "offload=\"all\""};
       if (world.rank() == 1) return expect_error<c10::OutOfMemoryError>(run, phrases);
       auto naming = phrases;
       naming.emplace_back("rank 1");

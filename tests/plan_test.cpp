@@ -1,10 +1,9 @@
-#include "engine/plan/plan.h"
-
 #include <gtest/gtest.h>
 
 #include <random>
 
 #include "engine/cli/flags.h"
+#include "engine/plan/fit.h"
 
 namespace {
 
@@ -115,6 +114,55 @@ TEST(Flags, ReadSizesAsPeopleTypeThemAndGuessNothing) {
   }
   EXPECT_EQ(parse_bytes("--memory", "80GB"), 80'000'000'000);
   EXPECT_EQ(parse_bytes("--memory", "80 GiB"), std::int64_t{80} << 30);
+}
+
+/// 8 B parameters in bf16 on two cards, with 60 GB of activations, or 5 GB and a third more work.
+FitQuestion eight_billion(bool adapted, double gigabytes) {
+  const std::vector<TensorSpec> layers(128, {62'500'000, DType::bf16});
+  const ModelTensors model =
+      adapted ? ModelTensors{{{40'000'000, DType::bf16}}, {}, layers} : ModelTensors{layers};
+  FitQuestion question{{{{model}, Precision::bf16, 60'000'000'000, 3e14},
+                        {{model}, Precision::bf16, 5'000'000'000, 4e14, "on()"}},
+                       {.ranks = 2, .precision = Precision::bf16}};
+  question.memory = static_cast<std::int64_t>(gigabytes * 1e9);
+  return question;
+}
+
+std::string advice(const FitQuestion& question) {
+  const Candidate best = question.best();
+  if (!question.fits(best)) return "nothing";
+  return FitQuestion::arguments(best.options) + question.passes[best.pass].checkpointing;
+}
+
+TEST(Fit, TakesTheFastestThatFitsAndRoundsOnlyIfNothingElseDoes) {
+  EXPECT_EQ(advice(eight_billion(true, 100)), R"(stage=2, precision="bf16")");
+  EXPECT_EQ(advice(eight_billion(true, 24)), R"(stage=2, precision="bf16"on())");
+  FitQuestion small_card = eight_billion(true, 11);
+  EXPECT_EQ(advice(small_card), R"(stage=3, precision="bf16", offload="all"on())");
+  small_card.host_memory = 1'000'000'000;
+  EXPECT_EQ(advice(small_card), R"(stage=3, precision="bf16", quantize="nf4"on())");
+  EXPECT_EQ(small_card.changes(small_card.best()), "quantize rounds the frozen weights");
+  small_card.keeps_stage = true;
+  EXPECT_EQ(advice(small_card), "nothing");
+
+  FitQuestion full = eight_billion(false, 40);
+  full.host_memory = 1;
+  EXPECT_EQ(advice(full), R"(stage=3, precision="bf16", state_bits=8, gradient_bits=16on())");
+  full.optimizer.rule = Rule::by_slice;
+  EXPECT_EQ(advice(full), "nothing");
+}
+
+TEST(Fit, FindsASettingWheneverOneFits) {
+  for (const bool adapted : {false, true}) {
+    FitQuestion question = eight_billion(adapted, 0);
+    for (const Offload offload : {Offload::none, Offload::optimizer, Offload::all}) {
+      EstimateOptions options = question.present;
+      options.stage = 3;
+      options.offload = offload;
+      question.memory = question.weigh(options, 1).bytes.needed();
+      EXPECT_TRUE(question.fits(question.best()) && !question.best().rounds) << name_of(offload);
+    }
+  }
 }
 
 }  // namespace

@@ -282,7 +282,9 @@ class SmallStateOnCards : public OnStandInCards {};
 
 TEST_F(SmallStateOnCards, OffloadMovesUnderHalfTheBytes) {
   on_ranks(1, On::native, [](const World& world) {
-    const auto moved = [] { return machine().counts.moved[0][cards::kHost] + machine().counts.moved[cards::kHost][0]; };
+    const auto moved = [] {
+      return machine().counts.moved[0][cards::kHost] + machine().counts.moved[cards::kHost][0];
+    };
     const auto in_a_step = [&](const Options& options) {
       const auto net = std::make_shared<Net>(3, 0, 1024);
       NetEngine engine(net, adamw(net->parameters()), world, options);

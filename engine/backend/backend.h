@@ -3,6 +3,7 @@
 #include "engine/comm/group.h"
 #include "engine/device/mapper.h"
 #include "engine/device/streams.h"
+#include "engine/plan/way_out.h"
 #include "engine/util/host_memory.h"
 
 namespace shardline {
@@ -28,6 +29,9 @@ class Backend {
   virtual std::unique_ptr<Mapper> make_host_sharer(c10::Device /*device*/) { return nullptr; }
   /// The bytes that all ranks of this host together can still offload.
   [[nodiscard]] virtual std::int64_t offload_room() const { return available_host_memory(); }
+
+  /// After the device has run out of memory.
+  [[nodiscard]] virtual CardUse card_use(c10::Device /*device*/) const { return {}; }
 
   /// Hands memory that wrapping freed back to the system.
   virtual void trim_memory() {}

@@ -66,6 +66,25 @@ class CudaKernels final : public Kernels {
   }
 };
 
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+/// In torch's allocator when it last failed, with the tensor that did not fit. Unwinding frees most of them.
+std::atomic<std::int64_t> wanted_bytes = 0;
+
+void watch_for_shortage() {
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  static std::once_flag once;
+  std::call_once(once, [] {
+    if (allocator::name() != "native") return;
+    allocator::attachOutOfMemoryObserver(
+        [](std::int64_t device, std::size_t bytes, std::size_t, std::size_t) {
+          wanted_bytes =
+              allocator::getDeviceStats(static_cast<c10::DeviceIndex>(device)).allocated_bytes[0].current +
+              static_cast<std::int64_t>(bytes);
+        });
+  });
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Team job) : job_(std::move(job)) {}
@@ -91,6 +110,7 @@ class CudaBackend final : public Backend {
     return device_streams(device, CudaWaiter(job_, device));
   }
   std::unique_ptr<Kernels> make_kernels(c10::Device device, int rank) override {
+    watch_for_shortage();
     return std::make_unique<CudaKernels>(device, rank);
   }
   std::unique_ptr<Group> make_group(const Team& team, Kernels& kernels,
@@ -105,7 +125,16 @@ class CudaBackend final : public Backend {
     return driver_mapper({job_, device}, true);
   }
 
-  void trim_memory() override { c10::cuda::CUDACachingAllocator::emptyCache(); }
+  [[nodiscard]] CardUse card_use(c10::Device device) const override {
+    const c10::cuda::CUDAGuard on_device(device);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    if (cudaMemGetInfo(&free, &total) != cudaSuccess) return {};
+    const auto stats = allocator::getDeviceStats(device.index());
+    return {static_cast<std::int64_t>(total), std::max(wanted_bytes.load(), stats.allocated_bytes[0].current),
+            static_cast<std::int64_t>(total - free) - stats.reserved_bytes[0].current};
+  }
+  void trim_memory() override { allocator::emptyCache(); }
   void push_range(const char* name) override { nvtxRangePushA(name); }
   void pop_range() override { nvtxRangePop(); }
 

@@ -63,6 +63,10 @@ std::int64_t parse_count(const std::string& flag, const std::string& typed) {
   return whole_quantity(flag, typed, kCountUnits, "7.5B, 7.5e9 or 7,500,000,000");
 }
 
+std::int64_t parse_tokens(const std::string& flag, const std::string& typed) {
+  return whole_quantity(flag, typed, {{"k", 1 << 10}, {"m", 1 << 20}}, "8192 or 8k");
+}
+
 std::int64_t parse_bytes(const std::string& flag, const std::string& typed) {
   Units units{{"b", 1}};
   int power = 0;

@@ -40,6 +40,8 @@ class Flags {
 
 /// "7.5B", "7.5e9" or "7,500,000,000". Throws std::invalid_argument, naming `flag`.
 std::int64_t parse_count(const std::string& flag, const std::string& typed);
+/// "8192" or "8k", which is the same.
+std::int64_t parse_tokens(const std::string& flag, const std::string& typed);
 /// "80GB", "80 GiB" or a plain number of bytes.
 std::int64_t parse_bytes(const std::string& flag, const std::string& typed);
 /// "0.5%" or "0.005", or a count such as "20M" out of `total`, if that is not zero.

@@ -4,10 +4,12 @@
 #include <optional>
 #include <utility>
 
+#include "engine/checkpoint/json.h"
 #include "engine/cli/commands.h"
+#include "engine/cli/dry_run.h"
 #include "engine/cli/flags.h"
 #include "engine/cli/model_size.h"
-#include "engine/plan/stage.h"
+#include "engine/plan/fit.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -62,14 +64,6 @@ std::vector<std::string> row_for(const EstimateOptions& options) {
       options.offload == Offload::none ? "" : text(", offload {}", name_of(options.offload));
   return {std::string(name_of(options.precision)),
           options.stage == 0 ? "unsharded" : text("stage {}{}", options.stage, offload)};
-}
-
-std::string settings_text(const EstimateOptions& options) {
-  return text("stage={}, precision=\"{}\"{}{}{}{}", options.stage, name_of(options.precision),
-              options.offload == Offload::none ? "" : text(", offload=\"{}\"", name_of(options.offload)),
-              options.quantize == Quantize::none ? "" : text(", quantize=\"{}\"", name_of(options.quantize)),
-              options.state_bits == 8 ? ", state_bits=8" : "",
-              options.gradient_bits == 16 ? ", gradient_bits=16" : "");
 }
 
 void print_memory(const ModelSize& model, const Candidates& candidates) {
@@ -143,13 +137,13 @@ void print_answer(const ModelSize& model, const Room& room, Candidates candidate
       candidates, [&](const auto& options) { return room.holds(model.footprint(options), options); });
   if (lightest != candidates.end()) {
     std::cout << text("Will it fit? yes, with {}. These lightest settings peak at {}, and leave {}.\n",
-                      settings_text(*lightest), size_text(peak(*lightest)),
+                      FitQuestion::arguments(*lightest), size_text(peak(*lightest)),
                       size_text(room.device - peak(*lightest)));
     return;
   }
   const EstimateOptions smallest = std::ranges::min(candidates, {}, peak);
   std::cout << text("Will it fit? no. Even {} peaks at {}, and there is room for {}.\n",
-                    settings_text(smallest), size_text(peak(smallest)), size_text(room.device));
+                    FitQuestion::arguments(smallest), size_text(peak(smallest)), size_text(room.device));
   if (const std::int64_t offloaded = model.footprint(smallest).held.host; offloaded > 0)
     std::cout << text("It also needs {} of host memory for each rank.\n", size_text(offloaded));
   std::optional<EstimateOptions> fewest;
@@ -157,8 +151,9 @@ void print_answer(const ModelSize& model, const Room& room, Candidates candidate
     options.ranks = ranks_needed(model, room, options).value_or(0);
     if (options.ranks > 0 && (!fewest || options.ranks < fewest->ranks)) fewest = options;
   }
-  std::cout << (fewest ? text("It fits on {} ranks with {}.\n", fewest->ranks, settings_text(*fewest))
-                       : "More ranks do not help, since each host holds all the weights.\n");
+  std::cout << (fewest
+                    ? text("It fits on {} ranks with {}.\n", fewest->ranks, FitQuestion::arguments(*fewest))
+                    : "More ranks do not help, since each host holds all the weights.\n");
   if (smallest.offload == Offload::none) std::cout << "Give --host-memory to consider offload.\n";
 }
 
@@ -195,15 +190,32 @@ int plan_command(const Arguments& arguments) {
   std::string cache;
   std::string host_memory;
   std::string quantize = "none";
+  std::string model_id;
+  std::string tokens;
+  std::string reference;
+  std::string optimizer;
+  std::int64_t batch = 0;
+  std::int64_t lora = 0;
+  bool checkpointing = false;
   std::int64_t stage = 0;
   std::int64_t ranks = 1;
   std::int64_t state_bits = 32;
   std::int64_t gradient_bits = 32;
   std::int64_t ranks_per_host = EstimateOptions().ranks_per_host;
   Flags flags("shardline plan",
-              "Predicts memory and traffic for each rank. With both --params and --memory, it says whether "
-              "the model fits.");
+              "Says whether a model fits, and with which settings. --model counts the activations too, by a "
+              "dry run.\n"
+              "--params counts only the model's state, and needs no Python.");
   flags
+      .add("--model", model_id,
+           "a hub id, or a folder with a config.json or an adapter's; no weights are read")
+      .add("--tokens", tokens,
+           "in a sequence, such as 8k; without --model, prints the largest Llama that fits")
+      .add("--batch", batch, 1, 1 << 20, "sequences or images in a rank's micro-batch; by default one")
+      .add("--lora", lora, 1, 1 << 16, "train adapters of this rank on all linear layers")
+      .add("--checkpointing", checkpointing, "activation checkpointing is on")
+      .add("--reference", reference, "a frozen model that runs on the same batch, as in DPO")
+      .add("--optimizer", optimizer, "such as sgd, adafactor or muon; by default adamw")
       .add("--params", params,
            "the model's size, such as 7.5B, or its .safetensors file, index, folder or checkpoint")
       .add("--ranks", ranks, 1, 1 << 20, "ranks to train on")
@@ -222,10 +234,41 @@ int plan_command(const Arguments& arguments) {
       .add("--state-bits", state_bits, 8, 32, "8 or 32, for the optimizer's moments")
       .add("--gradient-bits", gradient_bits, 16, 32, "16 or 32, for the shards of the gradients");
   if (!flags.parse(arguments)) return 0;
-  if (params.empty() && memory.empty()) {
-    throw std::invalid_argument("give --params or --memory; see shardline plan --help");
-  }
+  if (params.empty() && memory.empty() && model_id.empty())
+    throw std::invalid_argument("give --model, --params or --memory; see shardline plan --help");
   if (memory.empty() && !reserve.empty()) throw std::invalid_argument("--reserve needs --memory");
+  const Room room{memory.empty() ? 0 : room_on_device(memory, reserve),
+                  host_memory.empty() ? INT64_MAX : memory_size("--host-memory", "host", host_memory)};
+  const std::int64_t bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket);
+  const std::int64_t cache_bytes = cache.empty() ? 0 : parse_bytes("--cache-bytes", cache);
+  if (!model_id.empty() || !tokens.empty()) {
+    if (!params.empty() || !trainable.empty())
+      throw std::invalid_argument(
+          "--params and --trainable give no shapes for a dry run; with --tokens, use --model and --lora");
+    const json options{{"precision", name_of(parse_precision(precision.empty() ? "bf16" : precision))},
+                       {"quantize", quantize},
+                       {"bucket_bytes", bucket_bytes},
+                       {"cache_bytes", cache_bytes},
+                       {"state_bits", state_bits},
+                       {"gradient_bits", gradient_bits}};
+    const json request{{"model", model_id},
+                       {"reference", reference},
+                       {"tokens", tokens.empty() ? 0 : parse_tokens("--tokens", tokens)},
+                       {"batch", std::max<std::int64_t>(batch, 1)},
+                       {"lora", lora},
+                       {"checkpointing", checkpointing},
+                       {"optimizer", optimizer.empty() ? "adamw" : optimizer},
+                       {"ranks", ranks},
+                       {"ranks_per_host", ranks_per_host},
+                       {"memory", room.device},
+                       {"host_memory", host_memory.empty() ? 0 : room.host},
+                       {"stage", stage},
+                       {"offload", offload},
+                       {"options", options}};
+    plan_by_dry_run(request.dump(-1, ' ', true, json::error_handler_t::replace));
+  }
+  if (batch > 0 || lora > 0 || checkpointing || !reference.empty() || !optimizer.empty())
+    throw std::invalid_argument("--batch, --lora, --checkpointing, --reference and --optimizer need --model");
   const ModelSize model = params.empty() ? ModelSize() : ModelSize::parse(params);
   const double share = !trainable.empty() ? parse_share("--trainable", trainable, model.count())
                        : model.in_adapter > 0
@@ -235,22 +278,20 @@ int plan_command(const Arguments& arguments) {
     throw std::invalid_argument("--quantize packs frozen weights, so it needs --trainable, such as 0.5%");
   const Candidates candidates =
       candidates_for({.ranks = static_cast<int>(ranks),
-                      .bucket_bytes = bucket.empty() ? 0 : parse_bytes("--bucket-bytes", bucket),
+                      .bucket_bytes = bucket_bytes,
                       .trainable = share,
-                      .cache_bytes = cache.empty() ? 0 : parse_bytes("--cache-bytes", cache),
+                      .cache_bytes = cache_bytes,
                       .ranks_per_host = static_cast<int>(ranks_per_host),
                       .quantize = parse_quantize(quantize),
                       .state_bits = static_cast<int>(state_bits),
                       .gradient_bits = static_cast<int>(gradient_bits)},
                      precision, static_cast<int>(stage), offload, !host_memory.empty());
-  const Room room{memory.empty() ? 0 : room_on_device(memory, reserve),
-                  host_memory.empty() ? INT64_MAX : memory_size("--host-memory", "host", host_memory)};
   if (!params.empty()) print_memory(model, candidates);
   if (!memory.empty()) print_largest(room, candidates);
   if (!params.empty() && !memory.empty()) print_answer(model, room, candidates);
   if (reserve.empty()) {
     std::cout << "Activations are not counted, nor what CUDA and NCCL keep for themselves. Leave room for "
-                 "them with --reserve.\n";
+                 "them with --reserve, or count them with --model.\n";
   }
   return 0;
 }

@@ -105,7 +105,7 @@ struct Place {
 /// Sorts the tensors, and writes a line for each thing that the ranks must agree on.
 class Survey {
  public:
-  Survey(ModelSource& model, const OptimizerSources& optimizers, const Options& options, const Job& job)
+  Survey(ModelSource& model, const OptimizerSources& optimizers, const Options& options)
       : lines(describe(options)) {
     for (int o = 0; o < std::ssize(optimizers); ++o) read_optimizer(*optimizers[o], o, options);
     const Registry registry = model.registry(true);
@@ -118,7 +118,6 @@ class Survey {
     sort_tensors(registry, options, model.never_cast(options.precision), model.quantised_parts());
     mark_local(registry, options.rank_local, inventory);
     for (const Item& item : inventory.sharded) {
-      require_movable(item, options, job);
       require_shardable(item);
       require_narrowable(item, options);
       const Place& place = places_.at(item.tensor.unsafeGetTensorImpl());
@@ -128,7 +127,6 @@ class Survey {
     }
     for (const auto* items : {&inventory.unmanaged, &inventory.buffers}) {
       for (const Item& item : *items) {
-        require_movable(item, options, job);
         lines.push_back(line_for(items == &inventory.buffers ? "buffer"
                                  : item.packing              ? "packed parameter"
                                                              : "parameter",
@@ -252,6 +250,28 @@ bool is_ignored(std::string_view name, const std::vector<std::string>& ignored) 
   });
 }
 
+Inventory Inventory::without_optimizers(ModelSource& model, const Options& options) {
+  return std::move(Survey(model, {}, options).inventory);
+}
+
+ModelTensors Inventory::tensors(bool guesses) const {
+  ModelTensors all;
+  for (const Item& item : buffers) all.whole_bytes += item.bytes();
+  for (const auto* items : {&sharded, &unmanaged}) {
+    for (const Item& item : *items) {
+      const std::optional<DType> dtype = kernel_dtype(item.dtype);
+      if (dtype && item.tensor.requires_grad()) {
+        all.trained.push_back({.count = item.tensor.numel(), .dtype = *dtype, .local = item.local});
+      } else if (dtype && (item.packing || (guesses && suits_packing(item.name, item.tensor.sizes())))) {
+        all.packable.push_back({item.tensor.numel(), *dtype});
+      } else {
+        all.frozen.push_back({item.bytes(), DType::byte});
+      }
+    }
+  }
+  return all;
+}
+
 Inventory Inventory::take(ModelSource& model, const OptimizerSources& optimizers, const Options& options,
                           const Job& job, const std::string& call_name,
                           const std::function<void()>& also_check) {
@@ -263,7 +283,10 @@ Inventory Inventory::take(ModelSource& model, const OptimizerSources& optimizers
           .reduce_together(call,
                            [&] {
                              validate(options);
-                             survey.emplace(model, optimizers, options, job);
+                             const Inventory& found = survey.emplace(model, optimizers, options).inventory;
+                             for (const auto* items : {&found.sharded, &found.unmanaged, &found.buffers}) {
+                               for (const Item& item : *items) require_movable(item, options, job);
+                             }
                              also_check();
                              return Report{.digest = std::hash<std::string>()(to_wire(survey->lines))};
                            })

@@ -3,7 +3,7 @@
 
 #include "engine/model/optimizer_source.h"
 #include "engine/model/sources.h"
-#include "engine/plan/plan.h"
+#include "engine/plan/fit.h"
 #include "engine/world/job.h"
 
 namespace shardline {
@@ -47,6 +47,12 @@ struct Inventory {
   static Inventory take(ModelSource& model, const OptimizerSources& optimizers, const Options& options,
                         const Job& job, const std::string& call_name,
                         const std::function<void()>& also_check);
+  /// Local. All parameters are unmanaged, and may be on the meta device.
+  static Inventory without_optimizers(ModelSource& model, const Options& options);
+
+  /// Taking all that requires a gradient to be trained. With `guesses`, a frozen weight that is not packed
+  /// counts as packable if its name and shape suit that.
+  [[nodiscard]] ModelTensors tensors(bool guesses) const;
 };
 
 }  // namespace shardline

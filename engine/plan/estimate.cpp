@@ -30,7 +30,7 @@ std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t
 }
 
 Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weight_bytes,
-                const EstimateOptions& options) {
+                const EstimateOptions& options, double moments) {
   const Sharding sharding = sharding_of(options.stage);
   const Sharding offloaded = offloaded_of(options.stage, options.offload, options.on_cpu);
   Memory memory;
@@ -47,7 +47,7 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
       optimizer += bucket.size * kernels::size_of(wide) * (wide == bucket.dtype ? 2 : 3);
       continue;
     }
-    optimizer += 2 * shard.moment + shard.residuals;
+    optimizer += std::llround(moments * static_cast<double>(shard.moment)) + shard.residuals;
     // Whole gradients that are wide already take the sum themselves.
     if (sharding.gradients || wide != bucket.dtype)
       (offloaded.gradients ? memory.host : memory.gradients) += shard.gradients;
@@ -69,6 +69,19 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
   }
   memory.total = memory.parameters + memory.gradients + memory.optimizer + memory.scratch;
   return memory;
+}
+
+EstimateOptions estimate_options(const Options& options, int ranks, int ranks_per_host) {
+  return {.ranks = ranks,
+          .stage = options.stage,
+          .precision = options.precision,
+          .bucket_bytes = options.bucket_bytes,
+          .offload = options.offload,
+          .cache_bytes = options.cache_bytes,
+          .ranks_per_host = ranks_per_host,
+          .quantize = options.quantize,
+          .state_bits = options.state_bits,
+          .gradient_bits = options.gradient_bits};
 }
 
 Memory estimate(std::int64_t count, const EstimateOptions& options) {

@@ -142,10 +142,12 @@ TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format);
 /// Room for the largest weight, and for three buckets that are fetched ahead of their use.
 std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes);
 
-/// What a rank holds under Adam with every bucket live. `plan` has the trained tensors, and `frozen` the
-/// others. Stage 0 is unsharded training.
+/// What a rank holds with every bucket live, and Adam's two `moments` or another number. `plan` has the
+/// trained tensors, and `frozen` the others. Stage 0 is unsharded training.
 Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weight_bytes,
-                const EstimateOptions& options);
+                const EstimateOptions& options, double moments = 2);
+
+EstimateOptions estimate_options(const Options& options, int ranks, int ranks_per_host);
 
 /// What a rank sends in a step of one backward.
 std::int64_t traffic_bytes(const Plan& plan);

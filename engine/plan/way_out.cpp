@@ -1,47 +1,47 @@
 #include "engine/plan/way_out.h"
 
-#include "engine/plan/stage.h"
+#include <algorithm>
+
 #include "engine/util/text.h"
 
 namespace shardline {
 
-std::vector<std::string> way_out(const std::string& device, const Memory& held, const Plan& plan,
-                                 const Plan& frozen, std::int64_t packable, const EstimateOptions& present) {
+std::vector<std::string> way_out(const std::string& device, const Memory& held, const CardUse& card,
+                                 FitQuestion question) {
   const auto size = [](std::int64_t bytes) { return bytes_text(static_cast<double>(bytes)); };
-  const std::int64_t needed = estimate(plan, frozen, 0, present).total;
-  std::int64_t least = needed;
-  std::vector<std::string> settings;
-  for (EstimateOptions next = present; next.stage < kLastStage || next.offload != Offload::all;) {
-    if (next.stage < kLastStage) {
-      ++next.stage;
-    } else {
-      next.offload = next.offload == Offload::none ? Offload::optimizer : Offload::all;
-    }
-    const std::int64_t bytes = estimate(plan, frozen, 0, next).total;
-    if (20 * bytes > 19 * least) continue;  // Under 5% is not worth a restart.
-    least = bytes;
-    std::vector<std::string> changes;
-    if (next.stage != present.stage) changes.push_back(text("stage={}", next.stage));
-    if (next.offload != present.offload) changes.push_back(text("offload=\"{}\"", name_of(next.offload)));
-    settings.push_back(text("{} ({})", joined(changes, " with "), size(bytes)));
+  const EstimateOptions& present = question.present;
+  const bool is_mapped =
+      sharding_of(present.stage).parameters && std::min(present.ranks, present.ranks_per_host) > 1;
+  const std::int64_t mapped = is_mapped ? held.parameters : 0;
+  const std::int64_t others = std::max<std::int64_t>(0, card.tensors - (held.total - mapped));
+  question.memory = card.capacity;
+  question.allowance = std::max<std::int64_t>(0, card.outside - mapped);
+  question.passes.front().activations = others;
+
+  std::vector<std::string> lines{
+      text("shardline holds {} on {}: {}.", size(held.total), device,
+           Breakdown{held.parameters, held.gradients, held.optimizer, held.scratch}.text()),
+      text("Activations and other tensors had reached {}, and CUDA, NCCL and other processes have {}. With "
+           "that much, a step needs:",
+           size(others), size(*question.allowance))};
+  std::ranges::move(question.bars(), std::back_inserter(lines));
+  // The activations had not reached their peak.
+  FitQuestion cautious = question;
+  cautious.passes.front().activations *= 2;
+  const Candidate best = (cautious.fits(cautious.best()) ? cautious : question).best();
+  if (10 * question.weigh(best.options, 0).bytes.peak() > 9 * question.weigh(present, 0).bytes.peak() &&
+      !question.fits(question.weigh(best.options, 0))) {
+    lines.emplace_back(
+        "No setting needs much less. A smaller bucket_bytes or cache_bytes shrinks the scratch.");
+  } else if (FitQuestion::arguments(best.options) != FitQuestion::arguments(present)) {
+    lines.push_back(text("To need less, try {}. {}", FitQuestion::arguments(best.options),
+                         best.rounds ? text("That changes the result: {}.", question.changes(best))
+                                     : "The result stays the same."));
   }
-  const std::int64_t saved =
-      packable /
-      (sharding_of(present.stage).parameters ? std::min(present.ranks, present.ranks_per_host) : 1);
-  const bool on_card = !offloaded_of(present.stage, present.offload, false).parameters;
-  const std::string packing =
-      on_card && 20 * saved > needed
-          ? text(" quantize=\"nf4\" would save about {}, but rounds the frozen weights.", size(saved))
-          : "";
-  return {text("shardline holds {} on {}: {} of weights, {} of gradients, {} of optimizer state and {} of "
-               "buffers. Under Adam, these settings need about {}.",
-               size(held.total), device, size(held.parameters), size(held.gradients), size(held.optimizer),
-               size(held.scratch), size(needed)),
-          (settings.empty()
-               ? "No stage or offload needs less. A smaller bucket_bytes or cache_bytes shrinks the buffers."
-               : text("To need less, try {}.", joined(settings, ", then "))) +
-              packing,
-          "Activations come on top of that. A smaller micro-batch or activation checkpointing shrinks them."};
+  lines.emplace_back(
+      "A smaller micro-batch or activation checkpointing shrinks the activations. shardline.plan() predicts "
+      "their peak.");
+  return lines;
 }
 
 }  // namespace shardline

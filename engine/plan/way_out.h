@@ -1,16 +1,19 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "engine/plan/plan.h"
+#include "engine/plan/fit.h"
 
 namespace shardline {
 
-/// The lines for a rank whose `device` has run out of memory: what the engine holds there, and the settings
-/// that would hold less, with the fastest first. `packable` is what NF4 would save of `frozen`. The other
-/// arguments are those of estimate().
-std::vector<std::string> way_out(const std::string& device, const Memory& held, const Plan& plan,
-                                 const Plan& frozen, std::int64_t packable, const EstimateOptions& present);
+/// A card as an allocation found it.
+struct CardUse {
+  std::int64_t capacity = 0;
+  std::int64_t tensors = 0;  ///< In torch's allocator, with the one that did not fit.
+  std::int64_t outside = 0;  ///< All that is not in that allocator, other processes' too.
+};
+
+/// The lines for a rank whose `device` has run out of memory: what it holds, and the settings that would hold
+/// less. `question` has one pass, and lacks what `card` tells.
+std::vector<std::string> way_out(const std::string& device, const Memory& held, const CardUse& card,
+                                 FitQuestion question);
 
 }  // namespace shardline

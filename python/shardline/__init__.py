@@ -19,6 +19,7 @@ from ._engine.profile import Profile
 from ._integrations.lightning.registry import register as _register_strategies
 from ._models.linear import Linear, switch_linear
 from ._moved import MovedModules as _MovedModules
+from ._planning import Plan, plan
 from ._world import World, ignore_preemption, init
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Memory",
     "PendingSave",
     "PlacementError",
+    "Plan",
     "Profile",
     "RankError",
     "ShardedEngine",
@@ -40,6 +42,7 @@ __all__ = [
     "ignore_preemption",
     "init",
     "load_weights",
+    "plan",
     "switch_linear",
 ]
 

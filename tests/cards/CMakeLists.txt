@@ -42,7 +42,7 @@ set_source_files_properties(kernels.cpp nccl.cpp PROPERTIES COMPILE_OPTIONS -ftr
 # No file has this name but the link that with-cards makes, so nothing loads it by accident.
 set_target_properties(cards_driver PROPERTIES NO_SONAME ON LINK_FLAGS -Wl,-soname,libcuda.so.1)
 
-add_library(cards_operators MODULE operators.cpp)
+add_library(cards_operators MODULE attention.cpp operators.cpp)
 target_include_directories(cards_operators PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(cards_operators PRIVATE shardline::torch shardline::cuda_libraries)
 

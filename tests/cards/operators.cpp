@@ -291,10 +291,8 @@ bool install() {
     composed->impl("_thnn_fused_lstm_cell", &lstm_cell);
     composed->impl("_thnn_fused_gru_cell", &gru_cell);
   }
-  // Neither cuDNN nor the fused kernels of attention have a twin on the CPU.
+  // cuDNN has no twin on the CPU.
   at::globalContext().setUserEnabledCuDNN(false);
-  at::globalContext().setSDPUseFlash(false);
-  at::globalContext().setSDPUseMemEfficient(false);
   at::globalContext().setSDPUseCuDNN(false);
   return true;
 }

@@ -1,11 +1,13 @@
 """Every private name of torch that the package uses, and a self-test of what it assumes of them."""
 
+import contextlib
 import copy
 import functools
 import operator
 import sys
+import warnings
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType
 from typing import Any
 
@@ -31,6 +33,7 @@ default_store = _get_default_store
 is_in_transform = _are_functorch_transforms_active
 is_dense = is_non_overlapping_and_dense_or_false
 multiply_each_ = _foreach_mul_
+log_softmax_operator = torch.ops.aten._log_softmax
 no_torch_function = _disabled_torch_function_impl
 
 # A module's own tables, in which an entry may be None. Changing a table changes the module.
@@ -136,6 +139,54 @@ class _ChangedCall:
     def __bool__(self) -> bool:
         """Or PEFT would take the module for a compiled one."""
         return False
+
+
+def takes_a_device(operator: Any) -> bool:
+    return any(each.name == "device" for each in operator._schema.arguments)
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call of an operator writes."""
+    if not operator._schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in operator._schema.arguments if each.is_write]
+    return [each for each in pytree.tree_leaves(written) if isinstance(each, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def replacing_kernels(kernels: Iterable[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
+    """Each is an operator of ATen, a dispatch key and a function. They hold for the whole process."""
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
+            for each in kernels:
+                library.impl(each[0], each[2], each[1])  # type: ignore[no-untyped-call, unused-ignore]
+        yield
+    finally:
+        library._destroy()  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def attention_by(
+    kernel: str,
+    *operands: Any,
+    mask: Any,
+    dropout: float,
+    causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Calls CUDA's "flash" or "efficient" attention, or the unfused one."""
+    if kernel == "flash":
+        return torch.ops.aten._scaled_dot_product_flash_attention(*operands, dropout, causal, scale=scale)[0]
+    if kernel == "efficient":
+        return torch.ops.aten._scaled_dot_product_efficient_attention(
+            *operands, mask, True, dropout, causal, scale=scale
+        )[0]
+    return torch.ops.aten._scaled_dot_product_attention_math(
+        *operands, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
 
 
 def before_calls(module: nn.Module, change: Callable[[Any], Any]) -> None:

@@ -44,13 +44,17 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def locate(source: str | Path, kind: str) -> Path:
-    """The file or folder of a path or a hub id. In a pipeline, it is that of the class `kind`."""
-    path = _core.source_path(source)
+def is_hub_id(source: str | Path) -> bool:
     is_path = not isinstance(source, str) or source.endswith((*_PICKLE_ENDINGS, ".safetensors", ".json"))
     # A missing name in a folder of this machine is a mistake, and no reason to ask the hub.
-    if _HUB_ID.fullmatch(str(source)) and not is_path and not Path(path.parts[0]).exists():
+    return bool(_HUB_ID.fullmatch(str(source))) and not is_path and not Path(Path(source).parts[0]).exists()
+
+
+def locate(source: str | Path, kind: str) -> Path:
+    """The file or folder of a path or a hub id. In a pipeline, it is that of the class `kind`."""
+    if is_hub_id(source):
         return _download(str(source), kind)
+    path = _core.source_path(source)
     return path / _component(path / _PIPELINE_INDEX, kind) if (path / _PIPELINE_INDEX).is_file() else path
 
 
@@ -69,33 +73,34 @@ def _component(index: Path, kind: str) -> str:
     return fitting[0]
 
 
-def _download(name: str, kind: str) -> Path:
-    """Takes one form of one model's weights, since a repository often has several. Nothing there is run."""
+def fetch(name: str, file: str) -> Path | None:
+    """One file of the hub id `name`, which may end in a folder."""
     try:
         import huggingface_hub as hub
     except ImportError:
         raise _core.Error(f"{name} is missing. If it is a hub id, run: pip install huggingface_hub") from None
     repository, folder = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
+    try:
+        return Path(hub.hf_hub_download(repository, file, subfolder=folder or None))
+    except hub.errors.EntryNotFoundError:  # also what is not in the cache, while the hub is out of reach
+        return None
+    except (OSError, ValueError, hub.errors.HfHubHTTPError) as error:
+        raise _core.Error(f"{name} is missing here, and the hub does not give it: {error}") from None
 
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hub.hf_hub_download(repository, file, subfolder=folder or None))
-        except hub.errors.EntryNotFoundError:  # also what is not in the cache, while the hub is out of reach
-            return None
-        except (OSError, ValueError, hub.errors.HfHubHTTPError) as error:
-            raise _core.Error(f"{name} is missing here, and the hub does not give it: {error}") from None
 
+def _download(name: str, kind: str) -> Path:
+    """Takes one form of one model's weights, since a repository often has several. Nothing there is run."""
     usual = [f"{stem}.safetensors{ending}" for stem in _STEMS for ending in ("", ".index.json")]
-    if (found := next(filter(None, map(fetch, [*usual, *_PICKLES])), None)) is None:
-        if not folder and (index := fetch(_PIPELINE_INDEX)):
+    if (found := next(filter(None, (fetch(name, file) for file in (*usual, *_PICKLES))), None)) is None:
+        if name.count("/") < 2 and (index := fetch(name, _PIPELINE_INDEX)):
             return _download(f"{name}/{_component(index, kind)}", kind)
         raise _core.Error(
             f"{name} is missing here, and the hub is out of reach or has no weights under that id."
         )
     for part in set(_core.read_index(found).values()) if found.suffix == ".json" else ():
-        fetch(part)
+        fetch(name, part)
     if found.name.startswith("adapter"):
-        fetch(ADAPTER_CONFIG)
+        fetch(name, ADAPTER_CONFIG)
     return found.parent
 
 
