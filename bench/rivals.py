@@ -24,6 +24,7 @@ class Setting:
     stage: int = 0
     offload: bool = False
     small: bool = False
+    cached: bool = False
     dtype: torch.dtype = torch.float32
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
 
@@ -125,6 +126,11 @@ def ours(model: nn.Module, setting: Setting) -> Step:
             precision,
             1.0,
             offload="all" if setting.offload else None,
+            # CPU ranks have a cache only if they ask for one. This is about the size that a GPU would get.
+            cache_bytes=sum(each.numel() for each in model.parameters())
+            * setting.dtype.itemsize
+            // 8
+            * setting.cached,
             init=True,
             state_bits=8 if setting.small else 32,
             gradient_bits=16 if setting.small else 32,
@@ -142,6 +148,7 @@ RIVALS: dict[str, tuple[Callable[[nn.Module, Setting], Step], Setting]] = {
     "shardline-1": (ours, Setting(1)),
     "shardline-2": (ours, Setting(2)),
     "shardline-3": (ours, Setting(3)),
+    "shardline-3-cached": (ours, Setting(3, cached=True)),
     "shardline-3-small": (ours, Setting(3, small=True)),
     "shardline-2-gloo": (ours_over_gloo, Setting(2)),
     "shardline-3-offload": (ours, Setting(3, True)),

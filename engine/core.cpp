@@ -33,6 +33,7 @@ Core::Settled Core::settle(const char* call, Purpose purpose, const StepOptions&
   if (purpose == Purpose::backward) return settled;
 
   const PlainModes plain;
+  if (purpose == Purpose::step) backward_.tracker->catch_up(true);
   const Call meeting{call, options_.timeout, advice};
   weights_.store().wait_for_all();
   if (purpose != Purpose::step) {

@@ -135,6 +135,7 @@ class Core {
 
   std::vector<at::Tensor> dormant_;  ///< See Inventory::dormant.
   std::uint64_t membership_ = 0;     ///< Of the optimizers, when their parameters were last looked at.
+  std::int64_t earlier_steps_ = 0;   ///< Added to this engine's, gives the run's, across checkpoints.
   std::size_t optimizer_steps_ = 0;  ///< Calls of an optimizer's own step().
   bool warned_of_unmanaged_ = false;
   std::string profile_key_;

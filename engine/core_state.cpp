@@ -39,7 +39,7 @@ TrainingState Core::training_state() {
           partition_.comm,
           *job_,
           options_,
-          {.steps = optimizers_.earlier_steps + optimizers_.steps(), .weight_unit = control_.weight_unit()},
+          {.steps = earlier_steps_ + optimizers_.steps(), .weight_unit = control_.weight_unit()},
           background_save_,
           wrote_frozen,
           [this](const at::Tensor& tensor) { return is_optimized(tensor); }};
@@ -70,7 +70,7 @@ void Core::end_load(const TrainingState& state) {
   });
   for (ShardedOptimizer& optimizer : optimizers_.each()) optimizer.attributes().show(true);
   optimizers_.half_stepped = false;
-  optimizers_.earlier_steps = state.progress.steps - optimizers_.steps();
+  earlier_steps_ = state.progress.steps - optimizers_.steps();
   control_.set_weight_unit(state.progress.weight_unit);
 }
 

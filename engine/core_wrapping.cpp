@@ -162,7 +162,8 @@ void Core::wrap(InitialValues& initial) {
                              backward_.gradients, backward_.attributes, backward_.unmanaged, partition_.comm,
                              partition_.device.timeline,
                              [this](const auto& leaves) { guard_.leaves.note_leaves(leaves); },
-                             [this] { take_in_new_parameters(); }});
+                             [this] { take_in_new_parameters(); }, options_.uneven});
+  backward_.attributes.before_use = [this] { backward_.tracker->catch_up(false); };
   grow(initial);
   job_->backend->trim_memory();
   std::vector<bool> trainable;

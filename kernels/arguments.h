@@ -172,6 +172,7 @@ struct Control {
   std::int32_t applied = 0;
   std::int32_t good_steps = 0;  ///< Since the loss scale last changed.
   std::int64_t skipped_in_a_row = 0;
+  std::int64_t applied_steps = 0;  ///< In the whole run.
 };
 
 /// Decides whether and how far to step, on the device, so that the host need not wait.
@@ -195,7 +196,6 @@ struct CoefficientArgs {
   const std::int32_t* group_of;  ///< Negative for a parameter that is not stepped.
   std::int64_t* steps;
   Coefficients<double>* coefficients;
-  std::int64_t run_steps;  ///< For a parameter that counts none of its own.
 };
 
 /// The part of a shard that belongs to one parameter. It starts where the one before ends.

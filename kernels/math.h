@@ -122,6 +122,7 @@ SHARDLINE_INLINE void decide_step(const DecideArgs& args, double squares) {
   const double clip = args.max_norm / (control.grad_norm + 1e-6);
   control.grad_scale = unscale * (clip < 1 ? clip : 1);
   control.applied = finite ? 1 : 0;
+  control.applied_steps += control.applied;
   control.skipped_in_a_row = finite ? 0 : control.skipped_in_a_row + 1;
   if (!args.dynamic_scale) return;
   control.good_steps = finite ? control.good_steps + 1 : 0;
@@ -162,7 +163,10 @@ SHARDLINE_INLINE void set_coefficients(const CoefficientArgs& args, std::int64_t
       c.beta1 = 1;
       c.use_grad = 1;
     }
-    c.step = static_cast<std::uint32_t>(h.has_state() ? args.steps[parameter] : args.run_steps);
+    // Adam's own count comes back with a state dict. SGD has none there, and must not start over.
+    c.step = static_cast<std::uint32_t>(h.algorithm != Algorithm::sgd && args.steps[parameter] > 1
+                                            ? args.steps[parameter]
+                                            : args.control->applied_steps);
   }
   args.coefficients[parameter] = c;
 }

@@ -16,13 +16,14 @@ using Word16 = std::uint16_t;
 /// number moves on by an irrational share of its range, and so covers it evenly. Changes that are too small
 /// to be stored then add up as they should.
 struct Dither {
-  std::uint32_t weight, first, second;  // of 8, 21 and 20 bits
+  std::uint32_t weight, first, second;  // of 8, 21 and 21 bits
 
   /// `block` counts from the start of the parameter, which makes it the same on any number of ranks.
   SHARDLINE_INLINE static Dither of(std::uint32_t step, std::int64_t block) {
     const std::uint32_t start = static_cast<std::uint32_t>(block) * 0xC13FA9A9U;
+    const std::uint32_t golden = start + step * kGoldenRatio;
     return {(start + step * 0x6A09E667U) >> 24, (start + step * 0xBB67AE85U) >> 11,
-            (start + step * kGoldenRatio) >> 12};
+            golden >> 12 | golden << 20};
   }
 };
 
@@ -45,8 +46,9 @@ struct Range {
 template <bool Signed>
 struct MomentCodes {
   static constexpr int kLevels = Signed ? 127 : 255;
-  /// At its coarsest, a block spans values that differ by 2^32.
-  static constexpr int kCoarsest = Signed ? 5 : 4;
+  /// At its coarsest, a block spans values that differ by 2^32 in a first moment, and by the square of that
+  /// in a second.
+  static constexpr int kCoarsest = 5;
 
   /// The finest that covers the range.
   SHARDLINE_INLINE static MomentScale covering(const Range& range) {

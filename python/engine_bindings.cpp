@@ -49,6 +49,7 @@ void bind_options(py::module_& m) {
       .def_readwrite("audit_steps", &Options::audit_steps)
       .def_readwrite("state_bits", &Options::state_bits)
       .def_readwrite("gradient_bits", &Options::gradient_bits)
+      .def_readwrite("uneven", &Options::uneven)
       .def_readwrite("reduce_in_fp32", &Options::reduce_in_fp32)
       .def_property(
           "offload", [](const Options& o) { return name_of(o.offload); },

@@ -19,9 +19,9 @@ std::pair<ModelTensors, Casts> survey(const py::object& adapter, Options options
 }
 
 FitQuestion make_question(const Options& options, int ranks, int ranks_per_host, const std::string& rule,
-                          double moments) {
+                          double moments, double temporaries) {
   const FitQuestion question{
-      {}, estimate_options(options, ranks, ranks_per_host), {parse_rule(rule), moments}};
+      {}, estimate_options(options, ranks, ranks_per_host), {parse_rule(rule), moments, temporaries}};
   estimate(0, question.present);  // refuses what is past its limits
   return question;
 }

@@ -168,7 +168,7 @@ TEST_F(Cuda, RunningOutOfMemoryTellsAllRanksWhoWhatIsHeldAndWhatToTry) {
         engine.step();
       };
       const std::vector<std::string> phrases{"out of memory", "shardline holds", "on cuda:1",
-                                             "a card of 83.9 MB", "offload=\"all\""};
+                                             "a card of 167.8 MB", "offload=\"all\""};
       if (world.rank() == 1) return expect_error<c10::OutOfMemoryError>(run, phrases);
       auto naming = phrases;
       naming.emplace_back("rank 1");

@@ -34,9 +34,9 @@ TEST(Encodings, RoundOnceAndNeverLoseASecondMoment) {
       const Tensor second = through(Encoding::second_moment, sizes);
       EXPECT_TRUE(second.eq(0).equal(sizes.eq(0))) << octaves;
       EXPECT_TRUE(through(Encoding::second_moment, second).equal(second)) << octaves;
-      const double step = std::clamp(octaves / 100, 1.0 / 128, 1.0 / 8);
+      const double step = std::clamp(octaves / 100, 1.0 / 128, 1.0 / 4);
       EXPECT_TRUE(second.ge(sizes * (1 - step)).all().item<bool>()) << octaves;
-      EXPECT_TRUE(octaves > 32 || second.le(sizes * (1 + step)).all().item<bool>()) << octaves;
+      EXPECT_TRUE(octaves > 64 || second.le(sizes * (1 + step)).all().item<bool>()) << octaves;
 
       const Tensor signs = sizes * torch::randn({20'001}).sign();
       const Tensor first = through(Encoding::first_moment, signs);
@@ -111,6 +111,28 @@ TEST(SmallState, UpdatesFarBelowTheResidualAddUp) {
     const auto [narrow, wide] = travelled(world, start, 1e-6, 600, [](int) { return -torch::ones({4096}); });
     EXPECT_NEAR(narrow.mean().item<double>(), wide.mean().item<double>(), 1e-5);
     EXPECT_LT((narrow - wide).abs().max().item<double>(), 1.5e-4);
+  });
+}
+
+TEST(SmallState, AnOutlierDoesNotStallItsBlock) {
+  on_ranks(1, On::native, [](const World& world) {
+    const auto [narrow, wide] = travelled(world, torch::zeros({64}), 1e-3, 200, [](int step) {
+      const Tensor gradient = torch::full({64}, 1e-5);
+      if (step == 5) gradient[0].fill_(1e3);
+      return gradient;
+    });
+    EXPECT_LT(relative_gap(narrow, wide), 0.1);
+  });
+}
+
+TEST(SmallState, RoundingStaysUnbiasedWhenTheStateIsClearedAfterEachStep) {
+  on_ranks(1, On::native, [](const World& world) {
+    Given given(world, small(), torch::full({4096}, 1.5), optim::AdamWOptions(2e-6).weight_decay(0));
+    for (int step = 0; step < 300; ++step) {
+      given.step(torch::ones({4096}));
+      given.engine.optimizer().state().clear();
+    }
+    EXPECT_LT((given.master() - (1.5 - 6e-4)).abs().max().item<double>(), 1.5e-4);
   });
 }
 

@@ -214,6 +214,7 @@ void GradAttributes::require_finished(const std::string& call) {
         text("{} came during a backward, while the gradients are being added up. Make it after the backward.",
              call));
   }
+  before_use();
   apply_zeros();
   if (!gradients_.finished()) gradients_.finish(gatherer_->call(call), engine_);
 }

@@ -35,6 +35,9 @@ class GradAttributes final : public StandInOwner {
   /// Whether the user has scaled any of these gradients since the last step.
   [[nodiscard]] bool rescaled_since_step(const std::vector<bool>& parameters) const;
 
+  /// Runs before the user reads or edits a gradient.
+  std::function<void()> before_use = [] {};
+
   ShardedTensor values_of(const StandIn& stand_in) override;
   [[nodiscard]] bool computes(Operation::Kind kind, const StandIn& stand_in) const override;
   std::vector<at::Tensor> compute(const Operation& operation,

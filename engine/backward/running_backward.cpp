@@ -60,6 +60,14 @@ void RunningBackward::join(std::int64_t place, const std::shared_ptr<Member>& me
   members_[place] = member;
 }
 
+bool RunningBackward::has_uneven_member() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(members_, [](const auto& entry) {
+    const auto member = entry.second.lock();
+    return member && member->is_uneven();
+  });
+}
+
 void RunningBackward::finish(bool threw) {
   const std::scoped_lock lock(mutex_);
   std::exception_ptr first_error;

@@ -19,6 +19,7 @@ class RunningBackward : public std::enable_shared_from_this<RunningBackward> {
    public:
     virtual ~Member() = default;
     virtual void finish_pass(bool threw) = 0;
+    [[nodiscard]] virtual bool is_uneven() const = 0;
   };
   static constexpr std::int64_t kLeader = -1;
 
@@ -30,6 +31,7 @@ class RunningBackward : public std::enable_shared_from_this<RunningBackward> {
 
   /// `place` is the engine's id, or kLeader.
   void join(std::int64_t place, const std::shared_ptr<Member>& member);
+  [[nodiscard]] bool has_uneven_member();
   /// Finishes each member once.
   void finish(bool threw);
   /// From inside a graph: finishes when the outermost graph ends, or when autograd gives it up.

@@ -2,7 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "engine/backward/rounds.h"
 #include "engine/util/text.h"
+#include "shardline/errors.h"
 
 namespace shardline {
 namespace {
@@ -103,10 +105,42 @@ void BackwardTracker::run(const BackwardOptions& options, const std::function<vo
   rethrow();
 }
 
-void BackwardTracker::begin(const BackwardCall& call) {
+void BackwardTracker::begin(BackwardCall call) {
+  if (parts_.uneven) {
+    const Round own{.passes = true, .weighted = call.options.weight.has_value(), .last = call.options.last};
+    call.options.last = own.agreed(parts_.comm, engine_).last;
+  }
+  open_pass(call);
+}
+
+void BackwardTracker::catch_up(bool to_step) {
+  if (!parts_.uneven || pass_ || !(to_step || more_may_come_)) return;
+  for (;;) {
+    const Round round =
+        Round{.reads = !to_step, .unfinished = !to_step && !parts_.gradients.finished()}.agreed(parts_.comm,
+                                                                                                engine_);
+    if (round.passes) {
+      open_pass(
+          {{.last = round.last, .weight = round.weighted ? std::optional(0.0) : std::nullopt}, loss_scaled_});
+      finish_pass(false);
+      rethrow();
+      continue;
+    }
+    if (round.unfinished) in_hook([&] { parts_.gradients.finish(Round::call(parts_.comm), engine_); });
+    if (!to_step || !round.reads) break;
+  }
+  more_may_come_ = !to_step;
+}
+
+void BackwardTracker::open_pass(const BackwardCall& call) {
+  more_may_come_ = false;  // withdrawing may read a gradient
   parts_.parameters.wait_for_all();
   parts_.unmanaged.withdraw();
   parts_.attributes.withdraw();
+  more_may_come_ = parts_.uneven;
+  // The same edit before a pass on one rank, and after it on another, is not the same.
+  if (parts_.uneven && !parts_.attributes.edits.empty())
+    parts_.attributes.edits.add("between two backward calls");
   const PlainModes plain;
   parts_.gradients.begin_pass(call);
   pass_ = call;
@@ -116,16 +150,23 @@ void BackwardTracker::begin_from_hook() {
   const CallContext* context = CallContext::current();
   const BackwardCall call =
       context && context->backward ? *context->backward : BackwardCall{{.last = plain_last_}};
+  std::shared_ptr<RunningBackward> running = RunningBackward::current();
+  if (running && (parts_.uneven || running->has_uneven_member())) {
+    throw Error(
+        text("backward() on rank {} reached two engines, and uneven=True allows only one. Give one engine "
+             "both models and their optimizers, "
+             "or freeze the other model for this backward.",
+             parts_.comm.team().rank()));
+  }
   begin(call);
   BackwardCounts& counts = parts_.gradients.counts();
   counts.misscaled = counts.misscaled || loss_scaled_ || call.loss_scaled;
   span_.emplace(parts_.timeline, SpanKind::backward, Timeline::Unnested());
-  std::shared_ptr<RunningBackward> running = RunningBackward::current();
   bool leads = false;
   if (!running) {
     // A plain backward is led by the engine that it reaches first, if that is the same on all ranks.
     const auto id = static_cast<std::uint64_t>(engine_);
-    leads = alone_among_ == parts_.job.engines_made ||
+    leads = parts_.uneven || alone_among_ == parts_.job.engines_made ||
             parts_.comm.team().reduce(parts_.comm.call(), {.digest = id}).dissenter < 0;
     running = RunningBackward::start();
     running->finish_with_graph();

@@ -27,6 +27,7 @@ class BackwardTracker final : public RunningBackward::Member,
     std::function<void(const std::vector<at::Tensor>&)> on_graph;
     /// Called at the end of each pass, before its gradients are finished.
     std::function<void()> before_finish;
+    bool uneven;
   };
 
   BackwardTracker(std::int64_t engine, bool loss_scaled, Parts parts);
@@ -42,6 +43,8 @@ class BackwardTracker final : public RunningBackward::Member,
 
   /// Runs `backward` as one pass, which is finished also if it throws.
   void run(const BackwardOptions& options, const std::function<void()>& backward);
+  /// Collective, with `uneven`. Takes part in the other ranks' passes until none has any left.
+  void catch_up(bool to_step);
   /// The hint of passes that a plain `loss.backward()` starts.
   void set_last(bool last) { plain_last_ = last; }
   [[nodiscard]] bool last() const { return plain_last_; }
@@ -59,10 +62,12 @@ class BackwardTracker final : public RunningBackward::Member,
   /// False if the caller must hand autograd the gradient instead.
   bool add_product(int parameter, const at::Tensor& grad_output, const at::Tensor& input);
   void finish_pass(bool threw) override;
+  [[nodiscard]] bool is_uneven() const override { return parts_.uneven; }
 
  private:
   void retire();
-  void begin(const BackwardCall& call);
+  void begin(BackwardCall call);
+  void open_pass(const BackwardCall& call);
   void begin_from_hook();
   template <class Work>
   void in_hook(const Work& work);
@@ -76,6 +81,7 @@ class BackwardTracker final : public RunningBackward::Member,
   bool retired_ = false;
   int alone_among_ = 1;  ///< The number of engines that had been made when this one had no rivals.
   bool warned_of_hook_ = false;
+  bool more_may_come_ = false;  ///< From other ranks, into the gradients that p.grad shows.
   bool silenced_ = false;
   std::exception_ptr stored_;
 

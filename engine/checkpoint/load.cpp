@@ -78,11 +78,11 @@ class Loader {
       }
     }
     const bool scaled = state_.options.precision == Precision::fp16;
-    if (scaled && manifest_.precision == name_of(Precision::fp16)) {
-      state_.control.set({.loss_scale = manifest_.loss_scale, .good_steps = manifest_.good_steps});
-    } else {
-      state_.control.set({.loss_scale = scaled ? kernels::kInitialLossScale : 1});
-    }
+    const bool keeps_scale = scaled && manifest_.precision == name_of(Precision::fp16);
+    const double first_scale = scaled ? kernels::kInitialLossScale : 1;
+    state_.control.set({.loss_scale = keeps_scale ? manifest_.loss_scale : first_scale,
+                        .good_steps = keeps_scale ? manifest_.good_steps : 0,
+                        .applied_steps = manifest_.applied_steps});
     if (!random_.empty()) state_.set_random_states(random_);
   }
 

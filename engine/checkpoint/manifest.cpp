@@ -135,6 +135,7 @@ std::string Manifest::serialize() const {
   };
   add("folder", folder);
   add("steps", progress.steps);
+  add("applied_steps", applied_steps);
   add("stage", stage);
   add("precision", precision);
   if (quantize != Quantize::none) add("quantize", name_of(quantize));

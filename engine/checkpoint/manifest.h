@@ -137,6 +137,7 @@ struct Manifest {
   RunProgress progress;
   double loss_scale = 1;
   int good_steps = 0;
+  std::int64_t applied_steps = 0;
   SavedPayload extra{"null"};
   std::map<std::string, SavedPayload> module_states;  ///< By their keys in the state dict.
 

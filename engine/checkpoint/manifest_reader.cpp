@@ -115,6 +115,7 @@ class ManifestParser {
     root_.at("device").get_to(m_.device);
     const json& scale = root_.at("loss_scale");
     m_.progress = {integer_in(root_.at("steps"), 0, kMostSteps), scale_from(scale.at("weight_unit"))};
+    m_.applied_steps = integer_in(root_.value("applied_steps", root_.at("steps")), 0, kMostSteps);
     m_.loss_scale = scale_from(scale.at("scale"));
     m_.good_steps = static_cast<int>(integer_in(scale.at("good_steps"), 0, 1 << 30));
   }

@@ -180,6 +180,7 @@ class Saver {
     const kernels::Control control = state_.control.get();
     m.loss_scale = control.loss_scale;
     m.good_steps = control.good_steps;
+    m.applied_steps = control.applied_steps;
   }
 
   const TrainingState& state_;

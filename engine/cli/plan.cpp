@@ -154,6 +154,8 @@ void print_answer(const ModelSize& model, const Room& room, Candidates candidate
   std::cout << (fewest
                     ? text("It fits on {} ranks with {}.\n", fewest->ranks, FitQuestion::arguments(*fewest))
                     : "More ranks do not help, since each host holds all the weights.\n");
+  if (smallest.state_bits == 32 && smallest.trainable == 1)
+    std::cout << "Give --state-bits 8 --gradient-bits 16 to consider state that is rounded.\n";
   if (smallest.offload == Offload::none) std::cout << "Give --host-memory to consider offload.\n";
 }
 

@@ -77,8 +77,7 @@ void Kernels::coefficients(const CoefficientOperands& o) {
                     .groups = o.groups.get<kernels::Hyper>(),
                     .group_of = o.group_of.get<std::int32_t>(),
                     .steps = o.steps.get<std::int64_t>(),
-                    .coefficients = o.coefficients.get<kernels::Coefficients<double>>(),
-                    .run_steps = o.run_steps});
+                    .coefficients = o.coefficients.get<kernels::Coefficients<double>>()});
 }
 
 void Kernels::join_master(const View& weights, const View& residual, const View& master) {

@@ -31,7 +31,6 @@ struct DecideOperands {
 
 struct CoefficientOperands {
   View control, factors, groups, group_of, steps, coefficients;
-  std::int64_t run_steps = 0;
 };
 
 struct UpdateOperands {

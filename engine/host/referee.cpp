@@ -15,7 +15,8 @@ auto position(const Progress& progress) { return std::pair(progress.launched, !p
 
 constexpr std::string_view kSameCalls =
     "Every rank must make the same calls to backward(), step(), save(), load() and export(), in the same "
-    "order. A signal handler must make none of them: use save_if_preempted().";
+    "order. A signal handler must make none of them: use save_if_preempted(). To let ranks make different "
+    "numbers of backward() calls in a step, pass uneven=True.";
 
 constexpr std::string_view kSameBatches =
     "If it ran out of batches, give every rank the same number, as DistributedSampler does.";

@@ -144,11 +144,11 @@ class Survey {
   void read_optimizer(OptimizerSource& optimizer, int index, const Options& options) {
     const Rule rule = optimizer.rule();
     if (options.state_bits == 8 && rule != Rule::fused) {
-      throw std::invalid_argument(
-          text("state_bits=8 needs the engine's own update, and {} runs {}. Use torch's Adam, AdamW or SGD, "
-               "without amsgrad or another rule, or leave state_bits out. Under Trainer, that is "
-               "optim=\"adamw_torch\".",
-               optimizer.name(), name_of(rule)));
+      throw std::invalid_argument(text(
+          "state_bits=8 needs the fused rule, which only torch's Adam, AdamW and SGD have, and only without "
+          "amsgrad. This {} runs {}. "
+          "Use torch's own class, which under Trainer is optim=\"adamw_torch\", or leave state_bits out.",
+          optimizer.name(), name_of(rule)));
     }
     const std::vector<ParameterGroup>& groups = groups_.emplace_back(optimizer.groups());
     for (std::size_t g = 0; g < groups.size(); ++g) {

@@ -15,7 +15,7 @@ std::string difference(const StepIdentity& first, const StepIdentity& other, int
   if (other.passes != first.passes) {
     return text(
         "rank {} made {} backward calls in this step, and rank 0 made {}.\nMake the same number on all "
-        "ranks; one without data can pass weight=0.",
+        "ranks; one without data can pass weight=0. Or wrap the model with uneven=True.",
         other_rank, other.passes, first.passes);
   }
   if (other.weighted != first.weighted) {
@@ -28,7 +28,8 @@ std::string difference(const StepIdentity& first, const StepIdentity& other, int
         "rank {} scaled, clipped, edited or dropped other gradients than rank 0, or by other numbers, first "
         "{}.\nEach rank holds a part of the same gradients, so edit p.grad alike on all. For a loss's share "
         "of "
-        "the mean, pass weight to backward().",
+        "the mean, pass weight to backward(). Under uneven=True, a rank that made no backward has no p.grad "
+        "to clip, so use max_grad_norm.",
         other_rank, *name);
   }
   if (const auto name = first.state_edits.first_unlike(other.state_edits))

@@ -143,8 +143,7 @@ class FusedRule final : public UpdateRule {
                            .groups = settings_.part(0, group_bytes),
                            .group_of = settings_.part(group_bytes, settings_.count - group_bytes),
                            .steps = steps_,
-                           .coefficients = coefficients_,
-                           .run_steps = step.number});
+                           .coefficients = coefficients_});
   }
 
   void catch_up(bool wait) {

@@ -156,8 +156,7 @@ void Optimizers::update(ShardedOptimizer& optimizer) {
     if (own[p]) ModelWeights::trained().insert(table_[p].tensor);
   }
   optimizer.rule().update({optimizer.settings(), own, buckets, gradients_.scaling().factors,
-                           decision_.outcome, [&](int bucket) { weights_.store().publish(bucket); },
-                           earlier_steps + steps_});
+                           decision_.outcome, [&](int bucket) { weights_.store().publish(bucket); }});
   table_.mark_changed(own);
   optimizer.attributes().show();
 }

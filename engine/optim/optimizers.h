@@ -38,8 +38,7 @@ class Optimizers {
   [[nodiscard]] std::int64_t steps() const { return steps_; }
   void count(Memory& memory) const;
 
-  std::int64_t earlier_steps = 0;  ///< Of the run, which a checkpoint has brought.
-  bool half_stepped = false;       ///< The last update has begun and not ended.
+  bool half_stepped = false;  ///< The last update has begun and not ended.
 
  private:
   struct Decision {

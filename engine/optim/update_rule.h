@@ -42,7 +42,6 @@ class UpdateRule {
     const std::shared_ptr<Outcome>& outcome;
     /// Must be called once for each of `buckets` that changed, on all ranks alike.
     const std::function<void(int bucket)>& publish;
-    std::int64_t number;  ///< In the whole run.
   };
 
   explicit UpdateRule(const Parts& parts) : parts_(parts) {}

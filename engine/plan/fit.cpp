@@ -52,6 +52,11 @@ void add_engine(const ModelTensors& model, const OptimizerKind& optimizer, Candi
   bytes.state += held.optimizer;
   bytes.scratch += held.scratch + (packs ? largest_of(model.packable) : 0);
   bytes.host += held.host * neighbours;
+  // Only reduce_in_fp32 makes NCCL take the bucket that the estimate has for the transport.
+  const std::int64_t transport =
+      options.ranks > 1 && options.ranks <= kMostNarrowRanks ? plan.largest_bucket_bytes() : 0;
+  bytes.scratch -= transport;
+  bytes.allowance += transport;
 
   const bool fetches =
       sharding_of(options.stage).parameters && (neighbours > 1 || options.offload == Offload::all);
@@ -89,8 +94,12 @@ std::int64_t bytes_in_update(const ModelTensors& model, const OptimizerKind& opt
     largest = std::max(largest, wide);
   }
   if (options.offload != Offload::none) return 3 * largest;
-  // Torch's classes make a temporary as large as the weights. Whole tensors divide less evenly.
-  return 3 * (all / options.ranks + (optimizer.rule == Rule::by_tensor && options.ranks > 1 ? largest : 0));
+  // Whole tensors divide less evenly, and have their temporaries one at a time.
+  const bool whole = optimizer.rule == Rule::by_tensor;
+  const std::int64_t own = all / options.ranks + (whole && options.ranks > 1 ? largest : 0);
+  // In 16 bits, whole tensors travel from copies of the master weights.
+  return (whole && options.precision != Precision::fp32 ? 3 : 2) * own +
+         std::llround(optimizer.temporaries * static_cast<double>(whole ? 3 * largest : own));
 }
 
 /// The settings that the search tries, apart from the pass.
@@ -120,6 +129,11 @@ std::vector<EstimateOptions> settings_for(const FitQuestion& question) {
     options.gradient_bits = 16;
   });
   return all;
+}
+
+/// By a tenth of what the engine holds, since no setting of its own shrinks the activations.
+bool is_clearly_smaller(const Breakdown& a, const Breakdown& b) {
+  return 10 * (b.peak() - a.peak()) > b.peak() - b.activations;
 }
 
 int roundings(const EstimateOptions& a, const EstimateOptions& b) {
@@ -175,7 +189,7 @@ std::vector<Candidate> FitQuestion::candidates() const {
   for (const Candidate& each : all) {
     const bool is_first = kept.empty() || kept.back().rounds != each.rounds;
     any_fits = any_fits && !is_first;
-    if (!is_first && 10 * each.bytes.peak() > 9 * kept.back().bytes.peak() && (any_fits || !fits(each)))
+    if (!is_first && !is_clearly_smaller(each.bytes, kept.back().bytes) && (any_fits || !fits(each)))
       continue;
     kept.push_back(each);
     any_fits = any_fits || fits(each);
@@ -185,7 +199,7 @@ std::vector<Candidate> FitQuestion::candidates() const {
   std::erase_if(kept, [&](const Candidate& each) {
     return each.rounds && std::ranges::any_of(earlier, [&](const Candidate& exact) {
              return !exact.rounds && exact.seconds <= 1.1 * each.seconds &&
-                    (fits(exact) || (!fits(each) && 9 * exact.bytes.peak() <= 10 * each.bytes.peak()));
+                    (fits(exact) || (!fits(each) && !is_clearly_smaller(each.bytes, exact.bytes)));
            });
   });
   return kept;

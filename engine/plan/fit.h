@@ -20,7 +20,8 @@ struct ModelTensors {
 
 struct OptimizerKind {
   Rule rule = Rule::fused;
-  double moments = 2;  ///< Its state for each weight, in numbers as wide as the master weight.
+  double moments = 2;      ///< Its state for each weight, in numbers as wide as the master weight.
+  double temporaries = 1;  ///< The same for what its step makes, unless it is fused.
 };
 
 /// One way to run a micro-batch, in one precision and with or without activation checkpointing.

@@ -87,7 +87,8 @@ std::vector<std::string> describe(const Options& options) {
           text("cache_bytes={}", options.cache_bytes),
           text("quantize={}", name_of(options.quantize)),
           text("state_bits={}", options.state_bits),
-          text("gradient_bits={}", options.gradient_bits)};
+          text("gradient_bits={}", options.gradient_bits),
+          text("uneven={}", options.uneven)};
 }
 
 DType dtype_of(Precision precision) {

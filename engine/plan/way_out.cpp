@@ -28,12 +28,12 @@ std::vector<std::string> way_out(const std::string& device, const Memory& held, 
   // The activations had not reached their peak.
   FitQuestion cautious = question;
   cautious.passes.front().activations *= 2;
-  const Candidate best = (cautious.fits(cautious.best()) ? cautious : question).best();
-  if (10 * question.weigh(best.options, 0).bytes.peak() > 9 * question.weigh(present, 0).bytes.peak() &&
-      !question.fits(question.weigh(best.options, 0))) {
-    lines.emplace_back(
-        "No setting needs much less. A smaller bucket_bytes or cache_bytes shrinks the scratch.");
-  } else if (FitQuestion::arguments(best.options) != FitQuestion::arguments(present)) {
+  Candidate best = (cautious.fits(cautious.best()) ? cautious : question).best();
+  if (!question.fits(question.weigh(best.options, 0))) {  // then the smallest that keeps the result
+    const std::vector<Candidate> all = question.candidates();
+    best = *std::prev(std::ranges::find(all, true, &Candidate::rounds));
+  }
+  if (FitQuestion::arguments(best.options) != FitQuestion::arguments(present)) {
     lines.push_back(text("To need less, try {}. {}", FitQuestion::arguments(best.options),
                          best.rounds ? text("That changes the result: {}.", question.changes(best))
                                      : "The result stays the same."));

@@ -71,6 +71,8 @@ struct Options {
   int state_bits = 32;
   /// 16 keeps the shards of the gradients in bf16.
   int gradient_bits = 32;
+  /// Ranks may make different numbers of backward passes in a step, or none.
+  bool uneven = false;
 };
 
 struct BackwardOptions {

@@ -114,6 +114,7 @@ class Options:
     reduce_in_fp32: bool
     state_bits: int
     gradient_bits: int
+    uneven: bool
     offload: str
     cache_bytes: int
     quantize: str
@@ -203,7 +204,14 @@ class FitQuestion:
     keeps_stage: bool
     keeps_offload: bool
     def __init__(
-        self, options: Options, ranks: int, ranks_per_host: int, rule: str, moments: float, /
+        self,
+        options: Options,
+        ranks: int,
+        ranks_per_host: int,
+        rule: str,
+        moments: float,
+        temporaries: float,
+        /,
     ) -> None: ...
     def add_pass(
         self,

@@ -62,7 +62,7 @@ void coefficients(const CoefficientArgs& args, cudaStream_t stream) {
   const std::int32_t* group_of = use(args.group_of, count);
   const int groups = count > 0 ? std::ranges::max(std::span(group_of, count)) + 1 : 0;
   cpu::coefficients({use(args.control), count, use(args.factors, count), use(args.groups, groups), group_of,
-                     use(args.steps, count), use(args.coefficients, count), args.run_steps});
+                     use(args.steps, count), use(args.coefficients, count)});
 }
 
 void convert_master(const MasterArgs& args, cudaStream_t stream) {

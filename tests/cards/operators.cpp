@@ -195,6 +195,13 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (op.hasTag(at::Tag::nondeterministic_seeded)) {
     const auto drawing = draw_from(generator);
     op.redispatchBoxed(kCpu, stack);
+  } else if (schema.name() == "aten::histc" &&
+             schema.overload_name().empty()) {  // only CUDA's takes integers
+    IValue& values = *(stack->end() - std::ssize(arguments));
+    const c10::ScalarType dtype = values.toTensor().scalar_type();
+    values = values.toTensor().to(c10::kDouble);
+    op.redispatchBoxed(kCpu, stack);
+    stack->back() = stack->back().toTensor().to(dtype);
   } else if (products.contains(schema.name()) && schema.overload_name().empty()) {
     multiply(op, stack);
   } else {

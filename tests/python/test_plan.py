@@ -3,10 +3,11 @@
 import copy
 import functools
 import json
-import pickle
 import random
 import re
 import threading
+import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -120,7 +121,7 @@ def test_reading_values_of_the_weights_is_refused_at_its_line(read):
         return output
 
     with pytest.raises(
-        ValueError, match=r"cannot be predicted.*depend on the weights.*test_plan.py, line \d+"
+        ValueError, match=r"cannot be predicted.*depends on the weights.*test_plan.py, line \d+"
     ):
         shardline.plan(tower(), loss)
 
@@ -137,6 +138,60 @@ def test_masks_and_routers_get_a_stated_bound():
     assert "spread evenly" in " ".join(str(looped).split()) and "evenly" not in str(
         shardline.plan(experts(), on_text)
     )
+
+
+@pytest.mark.parametrize(
+    "keeps",
+    [
+        lambda: torch.rand([]) > 0.5,
+        lambda: torch.rand([]) < 0.9,
+        lambda: torch.empty(1).uniform_() > 0.5,
+        lambda: torch.bernoulli(torch.tensor(0.5)),
+    ],
+)
+def test_layers_that_a_draw_may_drop_are_counted(keeps):
+    def loss(model):
+        x = model[0](torch.ones(ROWS, WIDTH))
+        for block in model[1:]:
+            x = block(x) if keeps() else x
+        return x.sum()
+
+    assert shardline.plan(tower(), loss).activations == pytest.approx(
+        shardline.plan(tower(), summed).activations, rel=0.01
+    )
+
+
+def test_fake_tensors_leave_caches_and_others_that_are_kept_are_named():
+    kept = []
+
+    @functools.lru_cache
+    def table(size):
+        return torch.ones(size, size)
+
+    def loss(model):
+        return model(torch.ones(2, WIDTH)).sum() + table(8192).sum() + model[0][0].weight.data.sum()
+
+    def keeping(model):
+        kept.append(output := model(torch.ones(2, WIDTH)))
+        return output.sum()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        shardline.plan(tower(), loss)
+    assert table.cache_info().currsize == 0
+    with pytest.warns(UserWarning, match=r"kept \d+ fake tensor.*shape \[2, 64\]"):
+        shardline.plan(tower(), keeping)
+    assert kept[0].isnan().all()
+
+
+def test_the_advice_trains_what_from_pretrained_gives_and_repeats_the_options():
+    model = peft.get_peft_model(dense().eval(), peft.LoraConfig(target_modules=["q_proj"]))
+    memory = shardline.plan(model, on_text).activations // 2 + 10_000_000
+    advice = shardline.plan(
+        model, on_text, 1, memory, allowance=0, max_grad_norm=0.5, weights=Path("a'b")
+    ).advice
+    assert advice.startswith("model.train()\nmodel.activation_checkpointing_enable()")
+    assert advice.endswith(""", max_grad_norm=0.5, weights="a'b")""")
 
 
 def test_options_count_and_bad_ones_are_named():
@@ -182,9 +237,9 @@ def test_the_advice_runs_as_it_is_printed():
         "torch": torch,
     }
     exec(plan.advice, names)
-    assert shardline.plan(names["engine"], summed, memory=30 * ACTIVATION, allowance=0).fits
+    assert shardline.plan(model, summed, memory=30 * ACTIVATION, allowance=0).fits
     names["engine"].backward(summed(names["engine"]))
-    assert names["engine"].step().applied and pickle.dumps(plan.modules)
+    assert names["engine"].step().applied
 
 
 def command(*flags, check=True):
@@ -227,3 +282,10 @@ def test_the_command_takes_a_hub_id_and_refuses_what_it_cannot_plan(tmp_path):
     assert "over the limit of 1024" in command("--model", tmp_path, check=False)
     assert "need --model" in command("--params", "7B", "--lora", "16", check=False)
     assert "8192 or 8k" in command("--model", tmp_path, "--tokens", "8,5k", check=False)
+
+
+def test_the_command_finds_the_largest_model():
+    sizes = [
+        float(each) for each in re.findall(r"([\d.]+) B", command("--tokens", "512", "--memory", "12GB"))
+    ]
+    assert sizes == sorted(sizes) and 2 < sizes[-2] < 6 < sizes[-1] < 16

@@ -72,6 +72,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         unquantized: Iterable[str | nn.Module | Tensor] | None = (),
         state_bits: int = 32,
         gradient_bits: int = 32,
+        uneven: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -108,6 +109,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             unquantized=unquantized,
             state_bits=state_bits,
             gradient_bits=gradient_bits,
+            uneven=uneven,
         )
         self._model_adapter = filling.prepare(model, self.optimizers, options, weights, init)
         self._ignored, self._rank_local = options.ignore, options.rank_local

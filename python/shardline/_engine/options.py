@@ -73,6 +73,7 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "cache_bytes": byte_count,
         "state_bits": whole_number,
         "gradient_bits": whole_number,
+        "uneven": lambda _, value: bool(value),
     }
     for name, value in given.items():
         setattr(options, name, readers[name](name, value))

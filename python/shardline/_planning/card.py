@@ -157,6 +157,9 @@ def as_on_a_card(run: FakeRun) -> Iterator[None]:
         stack.enter_context(
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
         )  # its recurrent layers hide what they keep
+        stack.enter_context(
+            mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+        )  # it reads values
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_WithoutCuda(run))
         yield

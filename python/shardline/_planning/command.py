@@ -3,7 +3,10 @@
 import bisect
 import functools
 import json
+import math
 import sys
+import traceback
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -20,16 +23,20 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _USUAL_TOKENS, _TOKEN_STEP, _MOST_TOKENS = 2048, 128, 1 << 20
 _MOST_TRIES = 5
 _LAYERS = range(2, 200)
-_JOBS: dict[str, tuple[bool, dict[str, object]]] = {
-    "every weight": (False, {}),
-    "every weight, with state_bits=8, gradient_bits=16": (False, {"state_bits": 8, "gradient_bits": 16}),
-    "LoRA": (True, {}),
-    'LoRA, with quantize="nf4"': (True, {"quantize": "nf4"}),
+_LEAST_WEIGHTS = 13 * 128**2  # of such a Llama, over the cube of its layers
+#: Whether each has an adapter, its options, and the fewest bytes that a weight can take under any flags.
+_JOBS: dict[str, tuple[bool, dict[str, object], float]] = {
+    "every weight": (False, {}, 7),
+    "every weight, with state_bits=8, gradient_bits=16": (False, {"state_bits": 8, "gradient_bits": 16}, 5),
+    "LoRA": (True, {}, 0.5),
+    'LoRA, with quantize="nf4"': (True, {"quantize": "nf4"}, 0.5),
 }
 
 
 def _count_text(count: int) -> str:
-    return f"{count / 1e9:.1f} B" if count >= 1e9 else f"{count / 1e6:.1f} M"
+    return (
+        f"{count / 1e9:.1f} B" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e5 else f"{count:,}"
+    )
 
 
 def _planner(
@@ -49,9 +56,11 @@ def _planner(
     return planner
 
 
-def _turn_checkpointing_on(model: nn.Module) -> None:
+def _turn_checkpointing_on(model: nn.Module) -> list[str]:
+    """Returns the code for that."""
     if switch := checkpointing_of(model):
         switch.apply()
+    return [switch.code] if switch else []
 
 
 def _loss_for(built: HubModel, reference: HubModel | None, batch: int, tokens: int) -> Loss:
@@ -101,9 +110,12 @@ def _plan_model(request: SimpleNamespace) -> str:
         raise ValueError(
             "only frozen weights are packed, so a quantised model or --quantize needs --lora, such as --lora 16"
         )
-    if request.checkpointing:
-        _turn_checkpointing_on(built.model)
-    positions = built.positions if built.takes_tokens else None
+    if request.tokens and not built.takes_tokens:
+        raise ValueError(
+            f"a {type(built.base).__name__} takes no tokens. Its images have the size in its config."
+        )
+    limits = [each.positions for each in (built, reference) if each and each.takes_tokens]
+    positions = min((each for each in limits if each and each > 0), default=None)
     tokens = request.tokens or min(_USUAL_TOKENS, positions or _USUAL_TOKENS)
     if tokens > (positions or _MOST_TOKENS):
         raise ValueError(
@@ -112,6 +124,7 @@ def _plan_model(request: SimpleNamespace) -> str:
         )
     loss_for = functools.partial(_loss_for, built, reference, request.batch)
     planner = _planner(request, built, reference)
+    planner.switches = _turn_checkpointing_on(built.model) if request.checkpointing else []
     planner.search(loss_for(tokens), tries_bf16=False)
     more = []
     if request.memory and built.takes_tokens:
@@ -124,21 +137,26 @@ def _plan_model(request: SimpleNamespace) -> str:
             else "With those settings, no sequence fits."
         )
     batch = f"{request.batch} x {tokens:,} tokens" if built.takes_tokens else f"{request.batch} image(s)"
+    batch += ", with no images" * (built.takes_tokens and hasattr(built.base.config, "vision_config"))
     share = f", of which {_count_text(trained)} are trained" * (trained < count)
     return f"{type(built.base).__name__} has {_count_text(count)} parameters{share}. A micro-batch is {batch}.\n\n{Plan(planner, more)}"
 
 
 def _llama(layers: int, lora: int) -> HubModel:
     """At 32 layers it has the shape of Llama 3's 8 B."""
-    groups = -(-layers // 4)
+    width, heads = 128 * layers, 32 if layers <= 64 else 128
     sizes = {
         "num_hidden_layers": layers,
-        "hidden_size": 128 * layers,
+        "hidden_size": width,
         "intermediate_size": 448 * layers,
         "vocab_size": 128_256,
     }
-    heads = {"num_attention_heads": 4 * groups, "num_key_value_heads": groups, "head_dim": 128}
-    base = from_settings({"model_type": "llama"} | sizes | heads, torch.bfloat16)
+    sizes |= {
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 4,
+        "head_dim": -(-width // heads // 8) * 8,
+    }
+    base = from_settings({"model_type": "llama"} | sizes, torch.bfloat16)
     _turn_checkpointing_on(base)
     return HubModel(with_adapter(base, lora_of_rank(lora)) if lora else base, base)
 
@@ -164,21 +182,21 @@ def _plan_largest(request: SimpleNamespace) -> str:
         return not any(question.fits(each) for each in question.candidates() if not each.rounds)
 
     rows = [["what is trained", "largest model"]]
-    for name, (adapts, options) in _JOBS.items():
-        fitting = _LAYERS[
-            : bisect.bisect(_LAYERS, False, key=functools.partial(is_too_large, adapts, options))
-        ]
-        count = (
-            sum(
-                each.numel()
-                for key, each in surveyed(fitting[-1], adapts)[0].model.named_parameters()
-                if "lora_" not in key
-            )
-            if fitting
-            else 0
+    for name, (adapts, options, least_bytes) in _JOBS.items():
+        # Large models are slow to run, so the search ends where the model's state alone is too large.
+        room = (
+            request.ranks * (request.memory + request.host_memory)
+            if request.host_memory or request.offload == "none"
+            else math.inf
         )
+        depths = [each for each in _LAYERS if _LEAST_WEIGHTS * each**3 * least_bytes < room]
+        if fitting := depths[
+            : bisect.bisect(depths, False, key=functools.partial(is_too_large, adapts, options))
+        ]:
+            weights = surveyed(fitting[-1], adapts)[0].model.named_parameters()
+            count = sum(each.numel() for key, each in weights if "lora_" not in key)
         rows.append(
-            [name, ("over " if fitting == _LAYERS else "") + _count_text(count) if fitting else "none"]
+            [name, "over " * (fitting[-1] == _LAYERS[-1]) + _count_text(count) if fitting else "none"]
         )
     return (
         f"The largest Llama that fits on {request.ranks} card(s) of {_core.bytes_text(request.memory)}, with {request.batch} x {request.tokens:,} tokens "
@@ -188,6 +206,7 @@ def _plan_largest(request: SimpleNamespace) -> str:
 
 def main(flags: str) -> int:
     request = SimpleNamespace(**json.loads(flags))
+    warnings.filterwarnings("ignore", module="peft")
     transformers.logging.set_verbosity_error()
     try:
         print(_plan_model(request) if request.model else _plan_largest(request))
@@ -196,7 +215,12 @@ def main(flags: str) -> int:
             f"shardline: this needs a package that is missing: {error}. Install it with pip.", file=sys.stderr
         )
         return 1
-    except (ValueError, _core.Error) as error:
-        print(f"shardline: {error}", file=sys.stderr)
+    except Exception as error:
+        is_ours = (
+            isinstance(error, (ValueError, _core.Error))
+            and "shardline" in traceback.extract_tb(error.__traceback__)[-1].filename
+        )
+        theirs = f"{request.model} could not be built or run from its config ({type(error).__name__}: {error}). In Python, give shardline.plan() the model and its loss."
+        print(f"shardline: {error if is_ours else theirs}", file=sys.stderr)
         return 2
     return 0

@@ -4,10 +4,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import random
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._base.torch_internals import buffers_of, parameters_of
 from .._models.adapter import walk
 from .._models.batch import map_tensors
 from .._models.conventions import is_diffusers, is_transformers, outermost
 from .card import as_on_a_card
-from .fake import FakeRun, UnpredictableError
+from .fake import FakeRun, Luck
+from .forms import UnpredictableError
+from .ledger import Ledger
+from .restoring import faked, forget, host_random_state
 
 Loss = Callable[[Any], Tensor]
 
@@ -81,52 +82,11 @@ def checkpointing_of(model: nn.Module) -> Checkpointing | None:
     return Checkpointing(code, apply)
 
 
-@contextlib.contextmanager
-def _faked(run: FakeRun, models: Sequence[nn.Module], dtypes: Mapping[Tensor, torch.dtype]) -> Iterator[None]:
-    """Changes the models in place, so that closures and bound methods meet the fake tensors too."""
-    modules = {module: dict(vars(module)) for model in models for module in model.modules()}
-    configs = [
-        (config, dict(vars(config)))
-        for module in modules
-        if is_transformers(module)
-        for config in [module.config]
-    ]
-    twins: dict[Tensor, Tensor] = {}
-
-    def twin_of(tensor: Tensor) -> Tensor:
-        if tensor not in twins:
-            is_weight = isinstance(tensor, nn.Parameter)
-            twin = run.resident(tensor, dtypes.get(tensor, tensor.dtype), with_values=not is_weight)
-            twins[tensor] = nn.Parameter(twin, tensor.requires_grad) if is_weight else twin
-            if is_weight and tensor.requires_grad:  # the engine takes each gradient as it is finished
-                twins[tensor].register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))  # type: ignore[no-untyped-call, unused-ignore]
-        return twins[tensor]
-
-    try:
-        for module, attributes in modules.items():
-            vars(module).update(
-                {
-                    name: value.copy()
-                    for name, value in attributes.items()
-                    if type(value) in (dict, collections.OrderedDict, list, set)
-                }
-            )
-            for table in (parameters_of(module), buffers_of(module)):
-                table.update({name: twin_of(tensor) for name, tensor in table.items() if tensor is not None})
-        yield
-    finally:
-        for owner, attributes in (*modules.items(), *configs):
-            vars(owner).clear()
-            vars(owner).update(attributes)
-        for tensor, gradient in run.outside.items():
-            tensor.grad = gradient
-
-
 class _Owners:
     """Puts new storages down to the module that is running."""
 
-    def __init__(self, run: FakeRun, model: nn.Module) -> None:
-        self._run, self._outer = run, list[str]()
+    def __init__(self, ledger: Ledger, model: nn.Module) -> None:
+        self._ledger, self._outer = ledger, list[str]()
         self.recomputes = False
         for name, module in model.named_modules():
             owner = re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or _LOSS
@@ -134,12 +94,18 @@ class _Owners:
             module.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, owner: str, *_: object) -> None:
-        self.recomputes |= self._run.owner == _BACKWARD
-        self._outer.append(self._run.owner)
-        self._run.owner = owner
+        self.recomputes |= self._ledger.owner == _BACKWARD
+        self._outer.append(self._ledger.owner)
+        self._ledger.owner = owner
 
     def _leave(self, *_: object) -> None:
-        self._run.owner = self._outer.pop()
+        self._ledger.owner = self._outer.pop()
+
+
+def is_evaluating(model: nn.Module) -> bool:
+    """As from_pretrained leaves a model, also under an adapter."""
+    parts = [model, *(part for _, part in outermost(model, is_transformers, is_diffusers))]
+    return any(not part.training and any(each.requires_grad for each in part.parameters()) for part in parts)
 
 
 def _place(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -148,15 +114,15 @@ def _place(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
     )
 
 
-def _refusal(error: Exception) -> ValueError:
+def _refusal(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     libraries = tuple(
         str(folder) + "/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
     )
     frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), frames[-1])
-    return ValueError(
+    return (
         f"The activations cannot be predicted from shapes, since {error}. That is at {frame.filename}, line {frame.lineno}: "
-        f"{frame.line}\nLeave that out of the loss that you plan with, or give it the largest size that it can have."
+        f"{frame.line}\nPlan with a loss that avoids it, or that uses the largest size that it can give."
     )
 
 
@@ -165,39 +131,51 @@ def dry_run(
     loss: Loss,
     dtypes: Mapping[Tensor, torch.dtype],
     batch_dtype: torch.dtype | None,
-    checkpointing: Checkpointing | None = None,
-    crowded: bool = False,
+    checkpointing: Checkpointing | None,
 ) -> Activations:
     """The first model is the one that trains. `dtypes` has those that wrapping gives the parameters."""
-    run, model, state = FakeRun(crowded), models[0], random.getstate()
-    with _faked(run, models, dtypes), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        if not any(each.training for each in model.modules()):  # as from_pretrained leaves it
+
+    def differentiate(run: FakeRun) -> Activations:
+        model, before = models[0], host_random_state()
+        if is_evaluating(model):
             model.train()
         if checkpointing:
             checkpointing.apply()
-        owners = _Owners(run, model)
+        owners = _Owners(run.ledger, model)
         for each in models if batch_dtype else ():
             each.register_forward_pre_hook(functools.partial(_place, batch_dtype), with_kwargs=True)  # type: ignore[arg-type]
+        with torch.enable_grad(), as_on_a_card(run), run:
+            run.ledger.owner = _LOSS
+            value = loss(model)
+            if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+                raise ValueError(
+                    f"loss(model) must return a tensor of one element that requires a gradient, not {_described(value)}."
+                )
+            run.ledger.owner = _BACKWARD
+            value.backward()  # type: ignore[no-untyped-call, unused-ignore]
+        return _summary(run, owners.recomputes, host_random_state()[: len(before)] != before)
+
+    def attempt(run: FakeRun) -> Activations:
         try:
-            with as_on_a_card(run), run:
-                run.owner = _LOSS
-                value = loss(model)
-                if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
-                    raise ValueError(
-                        f"loss(model) must return a tensor of one element that requires a gradient, not {_described(value)}."
-                    )
-                run.owner = _BACKWARD
-                value.backward()  # type: ignore[no-untyped-call, unused-ignore]
-        except UnpredictableError as error:
-            raise _refusal(error) from None
+            with faked(run, models, dtypes):
+                return differentiate(run)
+        except (UnpredictableError, NotImplementedError) as error:
+            refusal = _refusal(error)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold fake tensors
+            raise
         finally:
-            random.setstate(state)
-    result = _summary(run, owners.recomputes)
-    if crowded or not run.follows_choices:
-        return result
-    return max(
-        result, dry_run(models, loss, dtypes, batch_dtype, checkpointing, True), key=lambda each: each.peak
-    )
+            forget(run)
+        raise ValueError(refusal)
+
+    results = [attempt(first := FakeRun(Luck.EVEN_AND_HIGH))]
+    for luck, matters in (
+        (Luck.FIRST_AND_LOW, first.follows_choices or first.draws),
+        (Luck.LAST_AND_HIGH, first.follows_choices),
+    ):
+        with contextlib.suppress(ValueError):  # such luck may leave nothing to train
+            results += [attempt(FakeRun(luck))] if matters else []
+    return max(results, key=lambda each: each.peak)
 
 
 def _described(value: object) -> str:
@@ -210,25 +188,26 @@ def _described(value: object) -> str:
     )
 
 
-def _summary(run: FakeRun, recomputes: bool) -> Activations:
+def _summary(run: FakeRun, recomputes: bool, drew_on_the_host: bool) -> Activations:
     held: collections.Counter[str] = collections.Counter()
-    logits, classes = 0, run.largest_softmax[-1]
-    for life in run.lives[: run.peak_time + 1]:
-        if life.died > run.peak_time and life.size:
-            held[life.owner] += life.size
-            logits += (
-                life.size
-                if classes in life.shape
-                and 2 * life.shape.numel() > run.largest_softmax.numel()
-                and life.shape.numel() < 2 * run.largest_softmax.numel()
-                else 0
-            )
+    logits, softmax = 0, run.largest_softmax
+    for life in run.ledger.at_peak():
+        held[life.owner] += life.size
+        if softmax[-1] in life.shape and softmax.numel() / 2 < life.shape.numel() < 2 * softmax.numel():
+            logits += life.size
     assumptions = [
-        f"A mask in {owner} depends on the weights, and is taken to keep everything."
+        f"A mask in {owner} has no known values, and is taken to keep everything."
         for owner in sorted(run.bounded)
     ]
     if run.follows_choices:
         assumptions.append(
-            "Shapes depend on what topk or argmax chooses, as in a router. This is the larger peak of two: with the choices spread evenly, and all alike."
+            "Shapes depend on what topk or argmax chooses, as in a router. This is the largest of three peaks: with the "
+            "choices spread evenly, all on the first, and all on the last. If another choice costs more, so will the step."
         )
-    return Activations(run.peak, run.flops, dict(held.most_common()), logits, recomputes, tuple(assumptions))
+    if drew_on_the_host:
+        assumptions.append(
+            "The run drew random numbers in Python or NumPy. If they decide shapes or layers, this is one sample."
+        )
+    return Activations(
+        run.ledger.peak, run.flops, dict(held.most_common()), logits, recomputes, tuple(assumptions)
+    )

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,18 @@ def from_settings(settings: dict[str, Any], dtype: torch.dtype) -> nn.Module:
                 f"Transformers {transformers.__version__} has no model of the type {settings.get('model_type')!r}. "
                 "In Python, give shardline.plan() the model and its loss."
             )
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        # Torch's own attention keeps the same tensors as the packages for flash attention.
+        own = {
+            name: value
+            for name, value in settings.items()
+            if not (name.endswith("attn_implementation") and "flash" in str(value))
+        }
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(own | {"return_dict": True})
+        if config.architectures and not any(hasattr(transformers, name) for name in config.architectures):
+            warnings.warn(
+                f"Transformers has no {config.architectures[0]}, so its usual model of that type is planned.",
+                stacklevel=1,
+            )
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         usual = (
             transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -150,9 +162,12 @@ def build(source: str, dtype: torch.dtype, lora: int = 0) -> HubModel:
         if lora:
             raise ValueError(f"{source} is an adapter, which has its own rank. Leave --lora out.")
         given = read_json(described) | {"inference_mode": False}
-        adapter = importlib.import_module("peft").get_peft_config(
-            given | {"init_lora_weights": True} if "init_lora_weights" in given else given
-        )
+        if "peft_type" not in given:
+            raise ValueError(f"{described} has no peft_type.")
+        given |= (
+            {"init_lora_weights": True} if "init_lora_weights" in given else {}
+        )  # others read the weights
+        adapter = importlib.import_module("peft").PeftConfig.from_peft_type(**given)
         if not _file_of(source, _CONFIG):
             source = str(given.get("base_model_name_or_path") or source)
     if (file := _file_of(source, _CONFIG)) is None:
@@ -165,7 +180,7 @@ def build(source: str, dtype: torch.dtype, lora: int = 0) -> HubModel:
     if stored:
         if not (stored.get("load_in_4bit") or stored.get("load_in_8bit")):
             raise ValueError(
-                f"{source} is quantised by {stored.get('quant_method')}. Plan the unquantised model, with --quantize nf4 or int8."
+                f"{source} is quantised by {stored.get('quant_method', 'another library')}. Plan the unquantised model, with --quantize nf4 or int8."
             )
         quantize = "nf4" if stored.get("load_in_4bit") else "int8"
     base = from_settings(settings, dtype)

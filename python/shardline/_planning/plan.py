@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,28 +13,41 @@ from torch.optim import Optimizer
 
 from .. import _core
 from .._base.arguments import byte_count, whole_number
+from .._base.torch_internals import pytree
 from .._engine import ShardedEngine
 from .._engine.options import engine_options
 from .._models.adapter import walk
 from .._models.quantised import is_plain, parts_of
 from .._models.sources import WrappedModel
 from .._optimizers.table import BY_SLICE, BY_TENSOR, FUSED
-from .dry_run import Activations, Checkpointing, Loss, checkpointing_of, dry_run
+from .dry_run import Activations, Checkpointing, Loss, checkpointing_of, dry_run, is_evaluating
 
-#: Each kind's rule, and the fp32 numbers of its state for each weight.
+#: Each kind's rule, and the fp32 numbers for each weight in its state and in its step's temporaries.
 _OPTIMIZERS = {
-    **dict.fromkeys(("adamw", "adam"), (FUSED, 2.0)),
-    "sgd": (FUSED, 0.0),
-    "momentum": (FUSED, 1.0),
-    **dict.fromkeys(("adagrad", "rmsprop"), (BY_SLICE, 1.0)),
-    **dict.fromkeys(("adadelta", "adamax", "nadam", "radam"), (BY_SLICE, 2.0)),
-    "amsgrad": (BY_SLICE, 3.0),
-    "adafactor": (BY_TENSOR, 0.0),
-    **dict.fromkeys(("muon", "lion"), (BY_TENSOR, 1.0)),
-    **dict.fromkeys(("adamw8bit", "adam8bit"), (BY_TENSOR, 0.51)),
+    **dict.fromkeys(("adamw", "adam"), (FUSED, 2.0, 0)),
+    "sgd": (FUSED, 0.0, 0),
+    "momentum": (FUSED, 1.0, 0),
+    "rmsprop": (BY_SLICE, 1.0, 1),
+    "adagrad": (BY_SLICE, 1.0, 2),
+    "adadelta": (BY_SLICE, 2.0, 2),
+    **dict.fromkeys(("adamax", "nadam", "radam"), (BY_SLICE, 2.0, 1)),
+    "amsgrad": (BY_SLICE, 3.0, 1),
+    "adafactor": (BY_TENSOR, 0.0, 1),
+    **dict.fromkeys(("muon", "lion"), (BY_TENSOR, 1.0, 1)),
+    **dict.fromkeys(("adamw8bit", "adam8bit"), (BY_TENSOR, 0.51, 1)),
 }
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_OF_NO_WEIGHT = ("weights", "init")
+_OF_NO_WEIGHT = ("weights", "init", "rule")
+_SEARCHED = (
+    "stage",
+    "precision",
+    "offload",
+    "quantize",
+    "state_bits",
+    "gradient_bits",
+    "bucket_bytes",
+    "cache_bytes",
+)
 _NAMED_MODULES = 4
 
 
@@ -41,7 +55,14 @@ def size(count: float) -> str:
     return _core.bytes_text(count)
 
 
-def _optimizer_kind(optimizer: str | type | Optimizer) -> tuple[str, float]:
+def _optimizer_kind(optimizer: Any) -> tuple[str, float, int]:
+    if isinstance(optimizer, (list, tuple)):  # the costliest stands for all
+        kinds = [_optimizer_kind(each) for each in optimizer]
+        return (
+            min(rule for rule, _, _ in kinds),
+            max(kind[1] for kind in kinds),
+            max(kind[2] for kind in kinds),
+        )
     given = (
         optimizer
         if isinstance(optimizer, str)
@@ -50,7 +71,15 @@ def _optimizer_kind(optimizer: str | type | Optimizer) -> tuple[str, float]:
         else type(optimizer).__name__
     )
     name = given.strip().lower()
-    for word in ("_", "-", "torch", "fused", "paged", "bnb"):  # as in Trainer's optim="adamw_torch_fused"
+    for word in (
+        "_",
+        "-",
+        "torch",
+        "fused",
+        "paged",
+        "bnb",
+        "32bit",
+    ):  # as in Trainer's optim="adamw_torch_fused"
         name = name.replace(word, "")
     for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
         name = (
@@ -88,9 +117,12 @@ class Planner:
         allowance: int | str | None = None,
         **options: Any,
     ) -> None:
-        given = [model, *([reference] if isinstance(reference, nn.Module) else reference or ())]
-        self.models = [each.module if isinstance(each, ShardedEngine) else each for each in given]
+        self.models = [model, *([reference] if isinstance(reference, nn.Module) else reference or ())]
         for each in self.models:
+            if isinstance(each, ShardedEngine):
+                raise TypeError(
+                    "plan() takes a model before it is wrapped. Pass engine.module, and the engine's options."
+                )
             if not isinstance(each, nn.Module):
                 raise TypeError(f"model must be an nn.Module, not {type(each).__name__}")
             if name := next(
@@ -106,8 +138,13 @@ class Planner:
                 )
         if unknown := sorted(options.keys() - list(inspect.signature(ShardedEngine).parameters)[2:]):
             raise TypeError(f"{unknown[0]} is no option of plan() or of the engine.")
-        rule, moments = _optimizer_kind(optimizer)
-        rule = str(options.pop("rule", None) or rule).replace("_", " ")
+        rule, moments, temporaries = _optimizer_kind(optimizer)
+        #: What the advice repeats, since the search leaves it alone.
+        self.kept = {name: value for name, value in options.items() if name not in _SEARCHED}
+        self.switches: list[str] = []  #: The code for what the model has had turned on for the plan.
+        rule = (
+            asked.strip().lower().replace("_", " ") if isinstance(asked := options.get("rule"), str) else rule
+        )
         self._given = {name: value for name, value in options.items() if name not in _OF_NO_WEIGHT}
         self.options = engine_options(self.models[0], **self._given)
         if self.options.state_bits == 8 and rule != FUSED:
@@ -116,11 +153,13 @@ class Planner:
             whole_number("ranks", ranks),
             whole_number("ranks_per_host", ranks_per_host),
         )
-        self.question = _core.FitQuestion(self.options, self.ranks, self.neighbours, rule, moments)
+        self.question = _core.FitQuestion(
+            self.options, self.ranks, self.neighbours, rule, moments, temporaries
+        )
         self.question.memory, self.question.host_memory = (
             _capacity(*each) for each in (("memory", memory), ("host_memory", host_memory))
         )
-        self.question.allowance = None if allowance is None else byte_count("allowance", allowance)
+        self.question.allowance = None if allowance is None else max(0, byte_count("allowance", allowance))
         self.passes: list[tuple[str, Checkpointing | None, Activations]] = []
 
     def _survey(self, precision: str) -> tuple[list[_core.ModelTensors], dict[Tensor, torch.dtype]]:
@@ -224,18 +263,26 @@ def _printable(text: str) -> str:
 
 
 def _code_for(planner: Planner, candidate: _core.Candidate) -> str:
-    checkpointing = planner.passes[candidate.pass_index][1]
-    paths = "".join(
-        f", {name}={getattr(planner.options, name)!r}"
-        for name in ("ignore", "rank_local", "unquantized")
-        if getattr(planner.options, name)
-    )
+    def written(name: str, value: object) -> str:
+        value = getattr(planner.options, name) if name in ("ignore", "rank_local", "unquantized") else value
+        plain = pytree.tree_map_only(Path, str, value)
+        is_literal = all(
+            each is None or isinstance(each, (str, int, float)) for each in pytree.tree_leaves(plain)
+        )
+        return f", {name}={repr(plain) if is_literal else name}"
+
+    checkpointing, others = planner.passes[candidate.pass_index][1], len(planner.models) - 1
     return "\n".join(
         [
+            *["model.train()"] * is_evaluating(planner.models[0]),
+            *planner.switches,
             *([checkpointing.code] if checkpointing else []),
-            f"engine = shardline.ShardedEngine(model, optimizer, {candidate.arguments}{paths})",
-            *[f"reference = shardline.ShardedEngine(reference, None, {candidate.arguments})"]
-            * (len(planner.models) > 1),
+            f"engine = shardline.ShardedEngine(model, optimizer, {candidate.arguments}{''.join(written(*each) for each in planner.kept.items())})",
+            *[f"reference = shardline.ShardedEngine(reference, None, {candidate.arguments})"] * (others == 1),
+            *[
+                f"reference = [shardline.ShardedEngine(each, None, {candidate.arguments}) for each in reference]"
+            ]
+            * (others > 1),
         ]
     )
 
@@ -253,6 +300,12 @@ def _verdict(planner: Planner, best: _core.Candidate, code: str | None) -> list[
     result = (
         f"This changes the result: {question.changes(best)}." if best.rounds else "The result stays the same."
     )
+    if planner.passes[best.pass_index][1] and any(
+        getattr(each, "track_running_stats", False) for each in planner.models[0].modules()
+    ):
+        result = (
+            result.removesuffix(".") + ", but checkpointing updates BatchNorm's running statistics twice."
+        )
     host = f" The host needs {size(best.bytes.host)} for what is offloaded." if best.bytes.host else ""
     lines = [
         f"Will it fit? yes, in {size(best.bytes.needed)}. {result}{host} The fastest settings that fit:",
