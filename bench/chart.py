@@ -33,6 +33,7 @@ def draw_curves(panels: dict[str, dict[str, list[dict[int, float]]]]) -> str:
             *(point for runs in settings.values() for run in runs for point in run.items()), strict=True
         )
         last, low, high = max(steps), min(losses), max(losses)
+        scale = (bottom - top) / (high - low)
         shapes += [
             f'<text x="{left}" y="18" font-weight="bold">{escape(title)}</text>',
             f'<path d="M{left} {top}V{bottom}h{width}" fill="none" stroke="#666"/>',
@@ -45,11 +46,12 @@ def draw_curves(panels: dict[str, dict[str, list[dict[int, float]]]]) -> str:
         for row, (name, runs) in enumerate(settings.items()):
             colour, thickness = ((GREY, 4), (BLUE, 1.2))[row]
             shapes.append(
-                f'<text x="{left + width}" y="{top + 12 + 16 * row}" text-anchor="end" fill="{colour}">{name}</text>'
+                f'<text x="{left + width}" y="{top + 12 + 16 * row}" text-anchor="end" '
+                f'fill="{colour}">{name}</text>'
             )
             for run in runs:
                 points = " ".join(
-                    f"{left + width * at / last:.1f},{bottom - (bottom - top) * (loss - low) / (high - low):.1f}"
+                    f"{left + width * at / last:.1f},{bottom - scale * (loss - low):.1f}"
                     for at, loss in run.items()
                 )
                 shapes.append(

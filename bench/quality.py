@@ -29,6 +29,9 @@ Curves = dict[str, list[dict[int, float]]]
 class WideProducts(TorchDispatchMode):
     """Sums products in fp32, as a GPU does. A CPU without bf16 instructions is otherwise ten times slower."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
             return func(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
@@ -102,7 +105,8 @@ def fine_tune(options: argparse.Namespace, lr: float, spikes: bool) -> Curves:
             moved.append({key: value - start[key] for key, value in engine.master_weights().items()})
             after_rare = losses[rare[held_out[:, :-1].flatten()]].mean()
             print(
-                f"lr {lr}, seed {seed}, {name}: held-out loss {curve[1]:.4f} -> {curve[step]:.4f}, and {after_rare:.4f} after rare tokens",
+                f"lr {lr}, seed {seed}, {name}: held-out loss {curve[1]:.4f} -> {curve[step]:.4f}, and "
+                f"{after_rare:.4f} after rare tokens",
                 flush=True,
             )
         for what, part in (

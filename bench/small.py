@@ -53,7 +53,8 @@ def race_updates() -> None:
     for index, name in enumerate(rivals):
         ratio = statistics.median(turn[index] / turn[0] for turn in turns)
         print(
-            f"{name:20} {1e3 * statistics.median(turn[index] for turn in turns):7.1f} ms a step, {ratio:5.2f} of the first"
+            f"{name:20} {1e3 * statistics.median(turn[index] for turn in turns):7.1f} ms a step, "
+            f"{ratio:5.2f} of the first"
         )
 
 
@@ -72,7 +73,8 @@ def accumulation_loss(passes: int, noise: float) -> None:
     for name, total in (("shardline", -engine.master_weights()["0"]), ("to nearest", nearest)):
         error, length = (total - exact).norm() / exact.norm(), total.double() @ exact / (exact @ exact) - 1
         print(
-            f"{passes:4} passes, noise {noise:2}, {name:10}: off by {error:6.2%}, and too long by {length:+7.2%}"
+            f"{passes:4} passes, noise {noise:2}, {name:10}: off by {error:6.2%}, and too long by "
+            f"{length:+7.2%}"
         )
 
 

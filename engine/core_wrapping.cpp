@@ -176,7 +176,7 @@ void Core::wrap(InitialValues& initial) {
 }
 
 void Core::grow(InitialValues& initial) {
-  partition_.offloader.reserve(partition_.table.plan());
+  partition_.offloader.reserve(partition_.table);
   weights_.grow(initial, [&](int bucket, const View& master) { optimizers_.masters().set(bucket, master); });
   backward_.gradients.grow();
   backward_.tracker->grow();

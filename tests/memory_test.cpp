@@ -247,4 +247,26 @@ TEST(CpuGradients, TheirAllocatorCanBeTurnedOff) {
   });
 }
 
+TEST(FrozenBuckets, TakeNoScratchUntilTheyAreThawed) {
+  on_ranks(2, On::sim, [](const shardline::World& world) {
+    static constexpr std::int64_t kWide = 128;
+    Loop loop;
+    loop.options = {.bucket_bytes = 4 * kWide * kWide, .offload = shardline::Offload::all};
+    loop.model = [] {
+      auto net = std::make_shared<Net>(4, 0, kWide);
+      for (const char* name : {"w1", "w2", "w3"}) (*net)[name].requires_grad_(false);
+      return net;
+    };
+    NetEngine engine = wrap(loop.model(), world, loop.options);
+    train(engine, world.rank(), 0, 2);
+    EXPECT_LT(engine.memory().scratch, 2 * loop.options.bucket_bytes);
+
+    loop.steps = 6;
+    loop.after_step = [](Net& net, Optimizer&, int step) {
+      for (const char* name : {"w1", "w2", "w3"}) net[name].requires_grad_(step >= 1);
+    };
+    loop.expect_matches_one_process(world);
+  });
+}
+
 }  // namespace

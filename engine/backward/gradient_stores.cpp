@@ -48,8 +48,7 @@ class PooledGradients final : public GradientStore {
 
   void grow() override {
     GradientStore::grow();
-    usual_ = std::min(kPoolBuckets, table().plan().bucket_count());
-    bytes_ = table().plan().largest_bucket_bytes();
+    fit_trained_buckets();
     for (Buffer& buffer : pool_) {
       if (buffer.memory.count >= bytes_) continue;
       const View smaller = std::exchange(buffer.memory, make_buffer(bytes_).memory);
@@ -74,18 +73,39 @@ class PooledGradients final : public GradientStore {
   }
 
  private:
-  Buffer& acquire(int /*bucket*/) override {
+  /// An adapter's optimizer often holds the frozen base too, whose buckets are far larger.
+  void fit_trained_buckets() {
+    std::size_t trained = 0;
+    seen_.resize(table().plan().bucket_count());
+    for (int b = 0; b < table().plan().bucket_count(); ++b) {
+      if (!table().trainable(b)) continue;
+      ++trained;
+      seen_[b] = true;
+      bytes_ = std::max(bytes_, table().plan().bucket(b).bytes());
+    }
+    usual_ = std::max(usual_, std::min<std::size_t>(kPoolBuckets, trained));
+  }
+
+  Buffer& acquire(int bucket) override {
+    const std::int64_t bytes = table().plan().bucket(bucket).bytes();
+    if (!seen_[bucket]) fit_trained_buckets();  // it may have been thawed
+    seen_[bucket] = true;
+    bytes_ = std::max(bytes_, bytes);
     most_open_ = std::max(most_open_, pool_.size() - free_.size() + 1);
     // Compute may wait for a reduce that was launched, but never for a bucket that only compute
     // can complete. So the pool grows while all of its buffers are open.
-    if (pool_.size() < usual_ || free_.empty()) return pool_.emplace_back(make_buffer(bytes_));
-    Buffer& oldest = *free_.front();
-    free_.pop_front();
-    return oldest;
+    // One that has been outgrown stays the oldest, which trim() frees.
+    const auto oldest =
+        std::ranges::find_if(free_, [&](const Buffer* each) { return each->memory.count >= bytes_; });
+    if (pool_.size() < usual_ || oldest == free_.end()) return pool_.emplace_back(make_buffer(bytes_));
+    Buffer& buffer = **oldest;
+    free_.erase(oldest);
+    return buffer;
   }
 
   void release(Buffer& buffer) override { free_.push_back(&buffer); }
 
+  std::vector<bool> seen_;  ///< The buckets that `usual_` and `bytes_` have room for.
   std::size_t usual_ = 0;
   std::int64_t bytes_ = 0;
   std::list<Buffer> pool_;

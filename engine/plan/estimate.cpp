@@ -8,16 +8,13 @@
 
 namespace shardline {
 
-std::int64_t staging_bytes(const Plan& plan, Sharding offloaded) {
+std::int64_t staging_bytes(const Plan& plan, int bucket, Sharding offloaded) {
   constexpr int kMostShards = 5;  // weights, residuals, gradients, and two moments
-  std::int64_t largest = 0;
-  for (int b = 0; b < plan.bucket_count(); ++b) {
-    const ShardBytes shard = plan.shard_bytes(b);
-    largest = std::max(largest, (offloaded.optimizer ? 2 * shard.moment + shard.residuals : 0) +
-                                    (offloaded.gradients ? shard.gradients : 0) +
-                                    (offloaded.parameters ? shard.weights : 0));
-  }
-  return largest > 0 ? largest + kMostShards * kStagingAlignment : 0;
+  const ShardBytes shard = plan.shard_bytes(bucket);
+  const std::int64_t bytes = (offloaded.optimizer ? 2 * shard.moment + shard.residuals : 0) +
+                             (offloaded.gradients ? shard.gradients : 0) +
+                             (offloaded.parameters ? shard.weights : 0);
+  return bytes > 0 ? bytes + kMostShards * kStagingAlignment : 0;
 }
 
 TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format) {
@@ -36,12 +33,14 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
   Memory memory;
   std::int64_t& optimizer = offloaded.optimizer ? memory.host : memory.optimizer;
   std::int64_t weights = 0;
+  std::int64_t staging = 0;
   for (const Bucket& bucket : frozen.buckets()) weights += bucket.bytes();
   for (int b = 0; b < plan.bucket_count(); ++b) {
     const Bucket& bucket = plan.bucket(b);
     const ShardBytes shard = plan.shard_bytes(b);
     const DType wide = kernels::wide_of(bucket.dtype);
     weights += bucket.bytes();
+    staging = std::max(staging, staging_bytes(plan, b, offloaded));
     if (!sharding.gradients) memory.gradients += bucket.bytes();
     if (!sharding.optimizer) {  // two moments, and a whole master where the weights are narrow
       optimizer += bucket.size * kernels::size_of(wide) * (wide == bucket.dtype ? 2 : 3);
@@ -59,8 +58,7 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
   const int transport = !sharding.optimizer || plan.ranks() == 1 ? 0
                         : plan.ranks() > kMostNarrowRanks        ? 2
                                                                  : 1;
-  memory.scratch =
-      (pool + transport) * plan.largest_bucket_bytes() + kStagingBuffers * staging_bytes(plan, offloaded);
+  memory.scratch = (pool + transport) * plan.largest_bucket_bytes() + kStagingBuffers * staging;
   if (sharers > 1 || offloaded.parameters) {
     const std::int64_t usual =
         default_cache_bytes(largest_weight_bytes, std::max(plan.bucket_bytes(), frozen.bucket_bytes()));

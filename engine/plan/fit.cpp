@@ -69,15 +69,8 @@ void add_engine(const ModelTensors& model, const OptimizerKind& optimizer, Candi
       in_pages += (size + kPageBytes - 1) / kPageBytes * kPageBytes;
     }
   }
-  if (fetches && options.offload != Offload::all) {
-    // Cards share whole pages, and a cache with room to spare holds whole pages too.
-    const std::int64_t cache =
-        options.cache_bytes > 0
-            ? options.cache_bytes
-            : default_cache_bytes(largest, std::max(plan.bucket_bytes(), rest.bucket_bytes()));
-    bytes.weights += (in_pages - weights) / neighbours;
-    bytes.scratch += std::clamp(cache, weights, in_pages) - weights;
-  }
+  if (fetches && options.offload != Offload::all)
+    bytes.weights += (in_pages - weights) / neighbours;  // cards share whole pages
   const std::int64_t copied = traffic_bytes(plan) + (fetches ? 2 * weights : 0) + 2 * held.host;
   to.seconds += static_cast<double>(copied) / kLinkBytes + 4 * static_cast<double>(unpacked) / kCardBytes;
 }

@@ -133,8 +133,8 @@ class Plan {
 constexpr int kStagingBuffers = 2;
 /// Each shard in such a buffer begins at a multiple of this.
 constexpr std::int64_t kStagingAlignment = 256;
-/// The size of one of them: all that the update of a bucket takes from host memory.
-std::int64_t staging_bytes(const Plan& plan, Sharding offloaded);
+/// What one of them needs for a bucket: all that its update takes from host memory.
+std::int64_t staging_bytes(const Plan& plan, int bucket, Sharding offloaded);
 
 /// A frozen tensor as it is held: its bytes, if `format` packs it.
 TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format);

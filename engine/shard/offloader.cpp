@@ -27,8 +27,14 @@ View Offloader::allocate(DType dtype, std::int64_t count) const {
   return copier_.value().mapper()->allocate(count * kernels::size_of(dtype)).as(dtype);
 }
 
-void Offloader::reserve(const Plan& plan) {
-  const std::int64_t bytes = staging_bytes(plan, offloads_);
+void Offloader::reserve(const ParameterTable& table) {
+  outgrown_.clear();
+  std::int64_t bytes = 0;
+  for (int b = 0; b < table.plan().bucket_count(); ++b) {
+    const std::int64_t needed = staging_bytes(table.plan(), b, offloads_);
+    largest_bytes_ = std::max(largest_bytes_, needed);
+    if (table.trainable(b)) bytes = std::max(bytes, needed);
+  }
   for (Buffer& buffer : buffers_) {
     if (buffer.memory.count < bytes) buffer.memory = device_.kernels->allocate(DType::byte, bytes);
   }
@@ -39,6 +45,13 @@ Offloader::Batch Offloader::prefetch(int bucket, std::vector<Operand> operands) 
   for (const Operand& operand : batch.operands) batch.views.push_back(operand.home);
   if (std::ranges::none_of(batch.views, &View::offloaded)) return batch;
   Buffer& buffer = buffers_.at(batch.buffer.emplace(turn_++ % buffers_.size()));
+  const auto aligned = [](const View& view) {
+    return (view.bytes() + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
+  };
+  std::int64_t needed = 0;
+  for (const View& view : batch.views) needed += view.offloaded ? aligned(view) : 0;
+  if (buffer.memory.count < needed)
+    outgrown_.push_back(std::exchange(buffer.memory, device_.kernels->allocate(DType::byte, largest_bytes_)));
   // A batch that reads nothing stays off the upload lane, where its waits would hold up fetches of weights.
   batch.uploads = std::ranges::any_of(batch.operands,
                                       [](const Operand& each) { return each.home.offloaded && each.read; });
@@ -56,7 +69,7 @@ Offloader::Batch Offloader::prefetch(int bucket, std::vector<Operand> operands) 
     const View& home = batch.operands[i].home;
     if (!home.offloaded) continue;
     batch.views[i] = buffer.memory.part(offset, home.bytes()).as(home.dtype);
-    offset += (home.bytes() + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
+    offset += aligned(home);
     if (batch.operands[i].read) copier_.value().copy(SpanKind::upload, bucket, batch.views[i], home);
   }
   if (batch.uploads) buffer.ready->record(Lane::upload);
@@ -90,6 +103,7 @@ void Offloader::finish() {
 
 void Offloader::count(Memory& memory) const {
   for (const Buffer& buffer : buffers_) memory.scratch += buffer.memory.held_bytes();
+  for (const View& view : outgrown_) memory.scratch += view.held_bytes();
 }
 
 }  // namespace shardline

@@ -18,8 +18,8 @@ class Offloader {
   void offload_parameters();
   /// Zeros in host memory.
   [[nodiscard]] View allocate(DType dtype, std::int64_t count) const;
-  /// Makes the buffers large enough for every bucket of `plan`. All lanes must be idle.
-  void reserve(const Plan& plan);
+  /// Makes the buffers large enough for every bucket that trains. All lanes must be idle.
+  void reserve(const ParameterTable& table);
 
   struct Operand {
     View home;  ///< One that is undefined or not offloaded is used where it is.
@@ -64,6 +64,9 @@ class Offloader {
   Communicator& comm_;
   std::optional<Copier> copier_;
   std::array<Buffer, kStagingBuffers> buffers_;
+  /// Buffers that a thawed bucket has outgrown. A lane may still be using them, so they stay until reserve().
+  std::vector<View> outgrown_;
+  std::int64_t largest_bytes_ = 0;  ///< That any bucket needs, trained or not.
   std::size_t turn_ = 0;
   Event* downloading_ = nullptr;
 };

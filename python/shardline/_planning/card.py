@@ -43,7 +43,7 @@ def _attention(
     dropout_p: float = 0,
     is_causal: bool = False,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """Torch's rules for an Ampere card or a later one."""
     cuda = torch.backends.cuda
     is_usual = query.dim() == key.dim() == 4 and len(query) == len(key) and query.dtype != torch.float64
@@ -145,7 +145,10 @@ def as_on_a_card(run: FakeRun) -> Iterator[None]:
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
-    composites = {aten.scaled_dot_product_attention.default: _attention, aten.dropout.default: _dropout}
+    composites: dict[Any, Callable[..., Tensor]] = {
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.dropout.default: _dropout,
+    }
     kernels = [(op, "AutogradCPU", either(ours, op.decompose)) for op, ours in composites.items()]
     kernels += [
         (op, "AutocastCPU", either(functools.partial(_widened, op), functools.partial(_outside_autocast, op)))

@@ -108,7 +108,8 @@ def _plan_model(request: SimpleNamespace) -> str:
     trained = sum(each.numel() for each in built.model.parameters() if each.requires_grad)
     if request.options["quantize"] and built.model is built.base and not reference:
         raise ValueError(
-            "only frozen weights are packed, so a quantised model or --quantize needs --lora, such as --lora 16"
+            "only frozen weights are packed, so a quantised model or --quantize needs --lora, such as "
+            "--lora 16"
         )
     if request.tokens and not built.takes_tokens:
         raise ValueError(
@@ -139,7 +140,8 @@ def _plan_model(request: SimpleNamespace) -> str:
     batch = f"{request.batch} x {tokens:,} tokens" if built.takes_tokens else f"{request.batch} image(s)"
     batch += ", with no images" * (built.takes_tokens and hasattr(built.base.config, "vision_config"))
     share = f", of which {_count_text(trained)} are trained" * (trained < count)
-    return f"{type(built.base).__name__} has {_count_text(count)} parameters{share}. A micro-batch is {batch}.\n\n{Plan(planner, more)}"
+    model = f"{type(built.base).__name__} has {_count_text(count)} parameters{share}"
+    return f"{model}. A micro-batch is {batch}.\n\n{Plan(planner, more)}"
 
 
 def _llama(layers: int, lora: int) -> HubModel:
@@ -199,7 +201,8 @@ def _plan_largest(request: SimpleNamespace) -> str:
             [name, "over " * (fitting[-1] == _LAYERS[-1]) + _count_text(count) if fitting else "none"]
         )
     return (
-        f"The largest Llama that fits on {request.ranks} card(s) of {_core.bytes_text(request.memory)}, with {request.batch} x {request.tokens:,} tokens "
+        f"The largest Llama that fits on {request.ranks} card(s) of {_core.bytes_text(request.memory)}, with "
+        f"{request.batch} x {request.tokens:,} tokens "
         f"on each and activation checkpointing:\n\n{_core.table_text(rows)}"
     )
 
@@ -220,7 +223,10 @@ def main(flags: str) -> int:
             isinstance(error, (ValueError, _core.Error))
             and "shardline" in traceback.extract_tb(error.__traceback__)[-1].filename
         )
-        theirs = f"{request.model} could not be built or run from its config ({type(error).__name__}: {error}). In Python, give shardline.plan() the model and its loss."
+        theirs = (
+            f"{request.model} could not be built or run from its config ({type(error).__name__}: {error}). "
+            "In Python, give shardline.plan() the model and its loss."
+        )
         print(f"shardline: {error if is_ours else theirs}", file=sys.stderr)
         return 2
     return 0

@@ -77,7 +77,8 @@ def checkpointing_of(model: nn.Module) -> Checkpointing | None:
 
     code = (
         "from functools import partial\nfrom torch.utils.checkpoint import checkpoint\n"
-        f"for block in {path(prefix)}:\n    block.forward = partial(checkpoint, block.forward, use_reentrant=False)"
+        f"for block in {path(prefix)}:\n    block.forward = partial(checkpoint, block.forward, "
+        "use_reentrant=False)"
     )
     return Checkpointing(code, apply)
 
@@ -121,7 +122,8 @@ def _refusal(error: Exception) -> str:
     )
     frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), frames[-1])
     return (
-        f"The activations cannot be predicted from shapes, since {error}. That is at {frame.filename}, line {frame.lineno}: "
+        f"The activations cannot be predicted from shapes, since {error}. That is at {frame.filename}, line "
+        f"{frame.lineno}: "
         f"{frame.line}\nPlan with a loss that avoids it, or that uses the largest size that it can give."
     )
 
@@ -149,7 +151,8 @@ def dry_run(
             value = loss(model)
             if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
                 raise ValueError(
-                    f"loss(model) must return a tensor of one element that requires a gradient, not {_described(value)}."
+                    "loss(model) must return a tensor of one element that requires a gradient, not "
+                    f"{_described(value)}."
                 )
             run.ledger.owner = _BACKWARD
             value.backward()  # type: ignore[no-untyped-call, unused-ignore]
@@ -201,12 +204,15 @@ def _summary(run: FakeRun, recomputes: bool, drew_on_the_host: bool) -> Activati
     ]
     if run.follows_choices:
         assumptions.append(
-            "Shapes depend on what topk or argmax chooses, as in a router. This is the largest of three peaks: with the "
-            "choices spread evenly, all on the first, and all on the last. If another choice costs more, so will the step."
+            "Shapes depend on what topk or argmax chooses, as in a router. This is the largest of three "
+            "peaks: with the "
+            "choices spread evenly, all on the first, and all on the last. If another choice costs more, so "
+            "will the step."
         )
     if drew_on_the_host:
         assumptions.append(
-            "The run drew random numbers in Python or NumPy. If they decide shapes or layers, this is one sample."
+            "The run drew random numbers in Python or NumPy. If they decide shapes or layers, this is one "
+            "sample."
         )
     return Activations(
         run.ledger.peak, run.flops, dict(held.most_common()), logits, recomputes, tuple(assumptions)

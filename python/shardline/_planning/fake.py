@@ -1,8 +1,8 @@
 """Runs operators for their shapes alone.
 
-A fake tensor here is an ordinary CPU tensor on address space that is never touched. Torch's own fake tensors would
-make Transformers take the run for tracing, and build masks that a real step does not. Tensors that do not depend on
-the weights, such as positions and masks, are computed for real while they are not too large.
+A fake tensor here is an ordinary CPU tensor on address space that is never touched. Torch's own fake tensors
+would make Transformers take the run for tracing, and build masks that a real step does not. Tensors that do
+not depend on the weights, such as positions and masks, are computed for real while they are not too large.
 """
 
 import enum
@@ -49,7 +49,7 @@ class Luck(enum.Enum):
 
 class FakeRun(TorchDispatchMode):
     def __init__(self, luck: Luck) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.ledger = Ledger()
         self.flops = 0.0
         self.largest_softmax = torch.Size([0])
@@ -120,7 +120,8 @@ class FakeRun(TorchDispatchMode):
         self._operators += 1
         if self._operators % _MANY_OPERATORS == 0:
             warnings.warn(
-                f"The dry run is still going, after {self._operators:,} operators. The model may loop over its tokens.",
+                f"The dry run is still going, after {self._operators:,} operators. The model may loop over "
+                "its tokens.",
                 stacklevel=1,
             )
         if func is aten.lift_fresh.default:
@@ -174,7 +175,7 @@ class FakeRun(TorchDispatchMode):
             if isinstance(part, Argument):
                 tensor = tensors[part.position]
                 if form_of(tensor) != part.form:  # it is resized, as an empty `out` is
-                    self.ledger.note(tensor.set_(self._fake(part.form)))
+                    self.ledger.note(tensor.set_(self._fake(part.form).untyped_storage(), 0, *part.form[:2]))
                 return tensor
             chooses = (
                 func in _CHOOSERS and part.dtype == torch.long and 8 * math.prod(part.shape) <= _LARGEST_REAL

@@ -73,7 +73,8 @@ class HubModel:
                 inputs["encoder_hidden_states"] = torch.zeros(batch, _TEXT_TOKENS, config.cross_attention_dim)
         else:
             raise ValueError(
-                f"the batch of a {kind} is not known. In Python, give shardline.plan() the model and its loss."
+                f"the batch of a {kind} is not known. In Python, give shardline.plan() the model and its "
+                "loss."
             )
         if kind.endswith(_WITH_TOKEN_LABELS):
             inputs["labels"] = ids
@@ -106,17 +107,17 @@ def _require_few_layers(settings: dict[str, Any], file: Path) -> None:
             raise ValueError(f"{file} has {name}={value}, which is over the limit of {_MOST_LAYERS}.")
 
 
-def from_settings(settings: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+def from_settings(settings: dict[str, Any], dtype: torch.dtype) -> Any:
     """Runs no code of the repository's."""
-    model: nn.Module
     with torch.device("meta"):
         if "_class_name" in settings:
             return getattr(importlib.import_module("diffusers"), settings["_class_name"]).from_config(
                 settings
-            )  # type: ignore[no-any-return]
+            )
         if settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError(
-                f"Transformers {transformers.__version__} has no model of the type {settings.get('model_type')!r}. "
+                f"Transformers {transformers.__version__} has no model of the type "
+                f"{settings.get('model_type')!r}. "
                 "In Python, give shardline.plan() the model and its loss."
             )
         # Torch's own attention keeps the same tensors as the packages for flash attention.
@@ -138,11 +139,10 @@ def from_settings(settings: dict[str, Any], dtype: torch.dtype) -> nn.Module:
             transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
             transformers.MODEL_MAPPING,
         )
-        kind = next(filter(None, named), None) or next(
+        kind: Any = next(filter(None, named), None) or next(
             each[type(config)] for each in usual if type(config) in each
         )
-        model = kind._from_config(config, dtype=dtype)
-    return model
+        return kind._from_config(config, dtype=dtype)
 
 
 def with_adapter(base: nn.Module, adapter: Any) -> nn.Module:
@@ -172,7 +172,8 @@ def build(source: str, dtype: torch.dtype, lora: int = 0) -> HubModel:
             source = str(given.get("base_model_name_or_path") or source)
     if (file := _file_of(source, _CONFIG)) is None:
         raise ValueError(
-            f"{source} has no {_CONFIG}, here or on the hub. For a pipeline, add the model's folder, such as /unet."
+            f"{source} has no {_CONFIG}, here or on the hub. For a pipeline, add the model's folder, such as "
+            "/unet."
         )
     settings = read_json(file)
     _require_few_layers(settings, file)
@@ -180,7 +181,8 @@ def build(source: str, dtype: torch.dtype, lora: int = 0) -> HubModel:
     if stored:
         if not (stored.get("load_in_4bit") or stored.get("load_in_8bit")):
             raise ValueError(
-                f"{source} is quantised by {stored.get('quant_method', 'another library')}. Plan the unquantised model, with --quantize nf4 or int8."
+                f"{source} is quantised by {stored.get('quant_method', 'another library')}. Plan the "
+                "unquantised model, with --quantize nf4 or int8."
             )
         quantize = "nf4" if stored.get("load_in_4bit") else "int8"
     base = from_settings(settings, dtype)

@@ -48,7 +48,7 @@ class Ledger:
 
     def count_visitor(self, tensor: Tensor) -> None:
         """A tensor from outside may be a whole data set, so only a part that meets the model counts."""
-        part = (id(tensor.untyped_storage()), tensor.storage_offset(), tensor.numel())
+        part = (id(tensor.untyped_storage()), int(tensor.storage_offset()), tensor.numel())
         if not self.note(tensor).ours and part not in self._visitors:
             self._visitors.add(part)
             self._born(min(tensor.nbytes, tensor.untyped_storage().nbytes()), tensor.shape)

@@ -87,7 +87,8 @@ def _optimizer_kind(optimizer: Any) -> tuple[str, float, int]:
         )
     if name not in _OPTIMIZERS:
         raise ValueError(
-            f"The state of the optimizer {given!r} is not known. Name the one that is most like it: {', '.join(_OPTIMIZERS)}."
+            f"The state of the optimizer {given!r} is not known. Name the one that is most like it: "
+            f"{', '.join(_OPTIMIZERS)}."
         )
     return _OPTIMIZERS[name]
 
@@ -134,7 +135,8 @@ class Planner:
                 None,
             ):
                 raise ValueError(
-                    f'Another library has quantised {name}. Plan the ordinary model, on meta, with quantize="nf4".'
+                    f"Another library has quantised {name}. Plan the ordinary model, on meta, with "
+                    'quantize="nf4".'
                 )
         if unknown := sorted(options.keys() - list(inspect.signature(ShardedEngine).parameters)[2:]):
             raise TypeError(f"{unknown[0]} is no option of plan() or of the engine.")
@@ -214,8 +216,8 @@ class Plan:
     """The bytes on each card at the peak of a step, under the given settings. Print it for advice.
 
     `peak` is the sum of `weights`, `gradients`, `state`, `scratch` and `activations`. A card also needs the
-    `allowance`. `host` is for all ranks of a host. `fits` is None without `memory`, and `advice` is the code for the
-    fastest settings that fit, or None. `modules` has the activations by module.
+    `allowance`. `host` is for all ranks of a host. `fits` is None without `memory`, and `advice` is the code
+    for the fastest settings that fit, or None. `modules` has the activations by module.
     """
 
     def __init__(self, planner: Planner, more: Sequence[str] = ()) -> None:
@@ -239,7 +241,9 @@ class Plan:
             f"{name} {size(each)}" for name, each in list(found.modules.items())[:_NAMED_MODULES]
         )
         paragraphs = [
-            f"With {present.arguments}, {'the card' if planner.ranks == 1 else f'each of {planner.ranks} cards'} needs {size(held.needed)}: {held.text()}."
+            f"With {present.arguments}, "
+            f"{'the card' if planner.ranks == 1 else f'each of {planner.ranks} cards'} needs "
+            f"{size(held.needed)}: {held.text()}."
             + (f" The host needs {size(self.host)}." if self.host else ""),
             " ".join([f"The most activations are in: {largest}.", *found.assumptions]),
             "\n".join(question.bars()),
@@ -277,10 +281,12 @@ def _code_for(planner: Planner, candidate: _core.Candidate) -> str:
             *["model.train()"] * is_evaluating(planner.models[0]),
             *planner.switches,
             *([checkpointing.code] if checkpointing else []),
-            f"engine = shardline.ShardedEngine(model, optimizer, {candidate.arguments}{''.join(written(*each) for each in planner.kept.items())})",
+            "engine = shardline.ShardedEngine(model, optimizer, "
+            f"{candidate.arguments}{''.join(written(*each) for each in planner.kept.items())})",
             *[f"reference = shardline.ShardedEngine(reference, None, {candidate.arguments})"] * (others == 1),
             *[
-                f"reference = [shardline.ShardedEngine(each, None, {candidate.arguments}) for each in reference]"
+                f"reference = [shardline.ShardedEngine(each, None, {candidate.arguments}) for each in "
+                "reference]"
             ]
             * (others > 1),
         ]
@@ -295,7 +301,8 @@ def _verdict(planner: Planner, best: _core.Candidate, code: str | None) -> list[
         return [
             f"Will it fit? no. Even with {best.arguments}, a card needs {size(best.bytes.needed)}"
             + (f" and the host {size(best.bytes.host)}" if best.bytes.host else "")
-            + f". Of that, {size(best.bytes.activations)} is activations. Try a smaller micro-batch, more ranks, or an adapter."
+            + f". Of that, {size(best.bytes.activations)} is activations. Try a smaller micro-batch, more "
+            "ranks, or an adapter."
         ]
     result = (
         f"This changes the result: {question.changes(best)}." if best.rounds else "The result stays the same."
@@ -322,7 +329,8 @@ def _on_logits(found: Activations) -> list[str]:
     if 2 * found.logits < found.peak:
         return []
     return [
-        f"Logits are {size(found.logits)} of those {size(found.peak)} of activations. A chunked loss never holds them all: "
+        f"Logits are {size(found.logits)} of those {size(found.peak)} of activations. A chunked loss never "
+        "holds them all: "
         "torch's F.linear_cross_entropy, or that of TRL's SFTTrainer."
     ]
 
@@ -332,9 +340,10 @@ def plan(
 ) -> Plan:
     """Predicts a step's peak on each card, and finds the fastest settings that fit in `memory`.
 
-    `loss(model)` returns one micro-batch's loss, and runs on fake tensors. The model may be on the meta device, and is
-    left as it was. It needs no card and no launcher. The options are the engine's, and `host_memory`, `ranks_per_host`,
-    `optimizer`, `reference` and `allowance`. docs/planning.md describes them.
+    `loss(model)` returns one micro-batch's loss, and runs on fake tensors. The model may be on the meta
+    device, and is left as it was. It needs no card and no launcher. The options are the engine's, and
+    `host_memory`, `ranks_per_host`, `optimizer`, `reference` and `allowance`. docs/planning.md describes
+    them.
     """
     if not callable(loss):
         raise TypeError(

@@ -81,7 +81,7 @@ def faked(run: FakeRun, models: Sequence[nn.Module], dtypes: Mapping[Tensor, tor
 
 
 def forget(run: FakeRun) -> None:
-    """Empties the caches that hold the run's tensors, and warns of any fake one that the program still has."""
+    """Empties the caches that hold the run's tensors, and warns of a fake one that is still kept."""
 
     def kept(fake_only: bool) -> list[str]:
         lives = [life for life in run.ledger.living.values() if life.size and not (fake_only and life.known)]
@@ -106,7 +106,8 @@ def forget(run: FakeRun) -> None:
     if fakes := kept(True):
         run.poison()
         warnings.warn(
-            f"The program has kept {len(fakes)} fake tensor(s) of the dry run outside the model, such as {fakes[0]}. They hold NaN. "
+            f"The program has kept {len(fakes)} fake tensor(s) of the dry run outside the model, such as "
+            f"{fakes[0]}. They hold NaN. "
             "Make whatever holds them again before you train, or plan in a process of its own.",
             stacklevel=1,
         )
