@@ -51,7 +51,7 @@ TEST(Encodings, RoundOnceAndNeverLoseASecondMoment) {
 
 /// A model whose gradients are given, so that only the optimizer is under test.
 struct Given {
-  Given(const World& world, const Options& options, const Tensor& start, optim::AdamWOptions adamw)
+  Given(const World& world, const Options& options, const Tensor& start, const optim::AdamWOptions& adamw)
       : weight(net->register_parameter("w", start.clone())),
         engine(net, optim::AdamW(net->parameters(), adamw), world, options) {}
 

@@ -201,9 +201,8 @@ class Launch:
             noise = 5e-4 + size / 128 + travelled / 50
             noise = noise if self.program.precision != "fp32" else 0
             # A first moment in eight bits is off by up to an eighth, and a gradient in 16 by a 256th.
-            noise += travelled / 20 * (self.bits["state_bits"] == 8) + travelled / 100 * (
-                self.bits["gradient_bits"] == 16
-            )
+            share = (self.bits["state_bits"] == 8) / 20 + (self.bits["gradient_bits"] == 16) / 100
+            noise += share * (size / 50 if name == "loss" else travelled)
             close = gap.max() < 2e-5 or gap.mean() < noise
             assert close, (
                 f"After {when}, {name} is off by {gap.max():.2g}, and by {gap.mean():.2g} on average"
