@@ -15,7 +15,7 @@ from .. import _core
 from .._base.arguments import byte_count, whole_number
 from .._base.torch_internals import pytree
 from .._engine import ShardedEngine
-from .._engine.options import engine_options
+from .._engine.options import engine_options, rule_names
 from .._models.adapter import walk
 from .._models.quantised import is_plain, parts_of
 from .._models.sources import WrappedModel
@@ -37,7 +37,8 @@ _OPTIMIZERS = {
     **dict.fromkeys(("adamw8bit", "adam8bit"), (BY_TENSOR, 0.51, 1)),
 }
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_OF_NO_WEIGHT = ("weights", "init", "rule")
+#: The engine reads these itself, so `engine_options` does not take them.
+_NOT_CORE_OPTIONS = ("weights", "init", "rule")
 _SEARCHED = (
     "stage",
     "precision",
@@ -71,15 +72,8 @@ def _optimizer_kind(optimizer: Any) -> tuple[str, float, int]:
         else type(optimizer).__name__
     )
     name = given.strip().lower()
-    for word in (
-        "_",
-        "-",
-        "torch",
-        "fused",
-        "paged",
-        "bnb",
-        "32bit",
-    ):  # as in Trainer's optim="adamw_torch_fused"
+    # As in Trainer's optim="adamw_torch_fused".
+    for word in ("_", "-", "torch", "fused", "paged", "bnb", "32bit"):
         name = name.replace(word, "")
     for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
         name = (
@@ -144,19 +138,16 @@ class Planner:
         #: What the advice repeats, since the search leaves it alone.
         self.kept = {name: value for name, value in options.items() if name not in _SEARCHED}
         self.switches: list[str] = []  #: The code for what the model has had turned on for the plan.
-        rule = (
-            asked.strip().lower().replace("_", " ") if isinstance(asked := options.get("rule"), str) else rule
-        )
-        self._given = {name: value for name, value in options.items() if name not in _OF_NO_WEIGHT}
+        if isinstance(asked := options.get("rule"), str):
+            rule = str(rule_names(asked, 1)[0])
+        self._given = {name: value for name, value in options.items() if name not in _NOT_CORE_OPTIONS}
         self.options = engine_options(self.models[0], **self._given)
         if self.options.state_bits == 8 and rule != FUSED:
             raise ValueError(f"state_bits=8 needs Adam, AdamW or SGD, and this optimizer runs {rule}.")
-        self.ranks, self.neighbours = (
-            whole_number("ranks", ranks),
-            whole_number("ranks_per_host", ranks_per_host),
-        )
+        self.ranks = whole_number("ranks", ranks)
+        self.ranks_per_host = whole_number("ranks_per_host", ranks_per_host)
         self.question = _core.FitQuestion(
-            self.options, self.ranks, self.neighbours, rule, moments, temporaries
+            self.options, self.ranks, self.ranks_per_host, rule, moments, temporaries
         )
         self.question.memory, self.question.host_memory = (
             _capacity(*each) for each in (("memory", memory), ("host_memory", host_memory))
@@ -233,7 +224,7 @@ class Plan:
         self.activations, self.peak, self.allowance = held.activations, held.peak, held.allowance
         # Each rank builds the model before it wraps it.
         built = sum(each.nbytes for model in planner.models for each in model.parameters() if each.is_cpu)
-        self.host = max(held.host, built * min(planner.ranks, planner.neighbours))
+        self.host = max(held.host, built * min(planner.ranks, planner.ranks_per_host))
         self.modules = found.modules
         self.fits = question.fits(present) if question.memory else None
         self.advice = _code_for(planner, best) if question.memory and question.fits(best) else None
