@@ -3,9 +3,7 @@
 Run it under torchrun. The rivals take turns, step by step, in the same processes.
 """
 
-import ctypes
 import functools
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardline
+from link import simulate_link
 from peers import CONTEXT, VOCABULARY, Gpt
 from rivals import adamw, wrap
 
@@ -79,17 +78,15 @@ def muon_step(sharded: bool) -> Rival:
 
 
 def hidden_on_a_simulated_link(compiled: bool) -> None:
-    """With overlap="full", on a link where a step's communication takes as long as its backward."""
-    link = ctypes.CDLL(f"{os.environ['SHARDLINE_BUILD']}/bench/libshardline_slow_link.so")
-    link.simulate_link.argtypes = [ctypes.c_double] * 2
+    """By default, on a link where a step's communication takes as long as its backward."""
     batch, weights, seconds_per_byte = torch.randn(192, 256), [], 0.0
     for on_link in (False, True):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(48)))
         for layer in model if compiled else ():
             layer.compile()  # a graph of the whole model would hand over all gradients at its end
-        link.simulate_link(seconds_per_byte, 0)
-        engine = shardline.ShardedEngine(model, adamw(model), bucket_bytes="512KiB", overlap="full")
+        simulate_link(seconds_per_byte)
+        engine = shardline.ShardedEngine(model, adamw(model), bucket_bytes="512KiB")
         backwards, shares = [], []
         for _ in range(9):
             with engine.profile() as profile:
@@ -104,7 +101,7 @@ def hidden_on_a_simulated_link(compiled: bool) -> None:
         if not on_link:
             dist.broadcast(backward := torch.tensor(statistics.median(backwards)), 0)
             seconds_per_byte = backward.item() / 2 / sum(parameter.nbytes for parameter in model.parameters())
-    link.simulate_link(0, 0)
+    simulate_link()
     torch.testing.assert_close(weights[0], weights[1], atol=0, rtol=0)
     if dist.get_rank() == 0:
         print(f"hidden, {'compiled' if compiled else 'eager'}: {statistics.median(shares):.0%}")

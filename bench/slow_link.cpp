@@ -38,14 +38,18 @@ class SlowGroup final : public Group {
   double seconds_per_byte_;
 };
 
-/// Fetching weights takes as long as it would on the link.
+/// Fetching weights and offloading take as long as they would on the link, which carries both ways at once.
 class SlowMapper final : public Mapper {
  public:
-  explicit SlowMapper(double seconds_per_byte) : seconds_per_byte_(seconds_per_byte) {}
+  SlowMapper(double seconds_per_byte, bool offloaded) : seconds_per_byte_(seconds_per_byte), offloaded_(offloaded) {}
 
   [[nodiscard]] std::int64_t granularity() const override { return fast_->granularity(); }
   Descriptor create(std::int64_t bytes) override { return fast_->create(bytes); }
-  View map(const std::vector<Piece>& pieces, Access access) override { return fast_->map(pieces, access); }
+  View map(const std::vector<Piece>& pieces, Access access) override {
+    View view = fast_->map(pieces, access);
+    view.offloaded = offloaded_;
+    return view;
+  }
   void copy(const View& to, const View& from) override {
     const auto arrival = std::chrono::steady_clock::now() +
                          std::chrono::duration<double>(seconds_per_byte_ * static_cast<double>(from.bytes()));
@@ -56,6 +60,7 @@ class SlowMapper final : public Mapper {
  private:
   std::unique_ptr<Mapper> fast_ = host_mapper();
   double seconds_per_byte_;
+  bool offloaded_;
 };
 
 class SlowBackend final : public Backend {
@@ -77,9 +82,10 @@ class SlowBackend final : public Backend {
                                     const GroupOptions& options) override {
     return std::make_unique<SlowGroup>(fast_->make_group(team, kernels, options), seconds_per_byte_);
   }
-  std::unique_ptr<Mapper> make_mapper(c10::Device /*device*/, bool /*offloaded*/) override {
-    return std::make_unique<SlowMapper>(fetch_seconds_per_byte_);
+  std::unique_ptr<Mapper> make_mapper(c10::Device /*device*/, bool offloaded) override {
+    return std::make_unique<SlowMapper>(fetch_seconds_per_byte_, offloaded);
   }
+  [[nodiscard]] bool can_offload() const override { return true; }
   std::shared_ptr<void> expect_gradients(const std::vector<std::int64_t>& sizes) override {
     return fast_->expect_gradients(sizes);
   }

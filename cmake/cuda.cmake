@@ -46,16 +46,7 @@ if(obstacle)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # A driver refuses PTX from a toolkit newer than itself. So each generation from Turing to Blackwell that
-  # this nvcc knows gets real code, and only later GPUs compile the PTX of the last.
-  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
-  foreach(architecture 75 80 90 100 120)
-    if(known MATCHES "sm_${architecture}\n")
-      list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
-      set(newest ${architecture})
-    endif()
-  endforeach()
-  list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+  include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)

@@ -27,6 +27,7 @@ Profile Core::finish_profile() {
   recording->memory = memory();
   recording->device = job_->device.str();
   recording->transport = partition_.comm.transport();
+  recording->reason_to_wait = weights_.store().reason_to_wait();
   return Profile(std::move(recording));
 }
 

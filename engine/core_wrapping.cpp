@@ -5,6 +5,7 @@
 #include "engine/core.h"
 #include "engine/plan/way_out.h"
 #include "engine/torch_check.h"
+#include "engine/util/progress_line.h"
 #include "engine/util/text.h"
 #include "shardline/errors.h"
 
@@ -135,6 +136,7 @@ InitialValues Core::check_before_wrapping() {
                  static_cast<std::uint64_t>(seed)};
     if (partition_.team.rank() == 0) PackedWeights::require_finite(inventory_.value().unmanaged, initial);
   });
+  initial.share(inventory_.value(), partition_.team, partition_.comm.call());
   options_.init = nullptr;
   options_.weights.clear();
   options_.more_weights.clear();
@@ -144,6 +146,8 @@ InitialValues Core::check_before_wrapping() {
 void Core::wrap(InitialValues& initial) {
   const Communicator::Entered entered(partition_.comm, "ShardedEngine()");
   const PlainModes plain;
+  const ProgressLine progress(partition_.team.rank() == 0, "rank 0 reads weights",
+                              initial.shared_bytes() / partition_.topology.sharers.size());
   job_->before_collective = &RunningBackward::finish_abandoned;
   backward_.attributes.warn_of_views();
   for (const Parameter& parameter : partition_.table) {

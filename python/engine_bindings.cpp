@@ -3,6 +3,7 @@
 #include "engine/model/packable.h"
 #include "engine/optim/loan.h"
 #include "engine/plan/stage.h"
+#include "engine/weights/gathered_weight.h"
 #include "python/bindings.h"
 #include "python/sources.h"
 #include "shardline/linear.h"
@@ -117,6 +118,13 @@ void bind_engine(py::module_& m) {
       "before_reading",
       [](const at::Storage& storage) {
         if (Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl())) watcher->before_raw_read();
+      },
+      WithoutGil());
+  m.def("wait_for_gathers", &PendingGathers::wait_everywhere, WithoutGil());
+  m.def(
+      "before_const_pointer",
+      [](const at::Tensor& tensor) {
+        if (auto* weight = dynamic_cast<GatheredWeight*>(watcher_of(tensor))) weight->before_pointer();
       },
       WithoutGil());
   m.def("weight_identity", [](const at::Storage& storage) {

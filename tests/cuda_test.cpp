@@ -78,6 +78,63 @@ TEST_F(Cuda, AStepConnectsNothingStartsNoThreadAndCopiesFromOneOwnerAtATime) {
   });
 }
 
+TEST_F(Cuda, TheEnginesCallsToTheDriverDoNotGrowWithEachTensor) {
+  on_ranks(2, On::native, [](const World& world) {
+    const cards::Counts& counts = machine().counts;
+    const auto calls = [&] { return counts.kernels + counts.copies + counts.event_calls + counts.allocations; };
+    const auto beyond_the_model = [&](int stage, int layers) {
+      const auto net = std::make_shared<Net>(layers);
+      net->to(world.device());
+      const Tensor x = batch({}).to(world.device());
+      const std::int64_t own = growth(world, calls, [&] { net->forward(x).backward(); });
+      NetEngine engine = wrap(net, world, {.stage = stage, .bucket_bytes = 1 << 20});
+      train(engine, world.rank(), 0, 3);
+      return growth(world, calls, [&] { train(engine, world.rank(), 3, 4); }) - own;
+    };
+    for (const int stage : {2, 3})
+      EXPECT_LT(beyond_the_model(stage, 150) - beyond_the_model(stage, 15), 20) << stage;
+  });
+}
+
+TEST_F(Cuda, OffloadMovesTheBytesThatTheDocsSay) {
+  struct Case {
+    shardline::Options options;
+    int micros;
+    double up;  ///< Bytes for each parameter, in a step.
+    double down;
+  };
+  constexpr auto kAll = Offload::all;
+  constexpr auto kState = Offload::optimizer;
+  constexpr auto kNarrow = shardline::Precision::bf16;
+  for (const Case& each : {Case{{.precision = kNarrow, .offload = kState}, 1, 10, 10},
+                           {{.precision = kNarrow, .offload = kState, .state_bits = 8}, 1, 3.125, 3.125},
+                           {{.precision = kNarrow, .offload = kAll}, 3, 10 + 3 * 4, 10 + 3 * 4},
+                           {{.stage = 3, .precision = kNarrow, .offload = kAll, .cache_bytes = 1 << 30,
+                             .state_bits = 8, .gradient_bits = 16}, 2, 5.125 + 2 * 2 + 2 * 2, 5.125 + 2 * 2}}) {
+    on_ranks(2, On::native, [&](const World& world) {
+      constexpr std::int64_t kSide = 256;
+      const auto net = std::make_shared<Net>(8, 0, kSide);
+      double count = 0;
+      for (const Tensor& parameter : net->parameters()) count += static_cast<double>(parameter.numel());
+      shardline::Options options = each.options;
+      options.bucket_bytes = 1 << 18;
+      NetEngine engine = wrap(net, world, options);
+      const Tensor x = engine.place(batch({}));
+      const auto step = [&] {
+        for (int micro = 0; micro < each.micros; ++micro) engine.backward(engine.forward(x));
+        engine.step();
+      };
+      step();
+      const auto& moved = machine().counts.moved;
+      const auto per_parameter = [&](const std::function<std::int64_t()>& read) {
+        return static_cast<double>(growth(world, read, step)) / count;
+      };
+      EXPECT_NEAR(per_parameter([&] { return moved[kHost][0] + moved[kHost][1]; }), each.up, 0.01 * each.up);
+      EXPECT_NEAR(per_parameter([&] { return moved[0][kHost] + moved[1][kHost]; }), each.down, 0.01 * each.down);
+    });
+  }
+}
+
 TEST_F(Cuda, EveryOptionsCollectivesAreConnectedAtWrapping) {
   on_ranks(2, On::native, [](const World& world) {
     NetEngine engine = wrap(std::make_shared<Net>(), world,

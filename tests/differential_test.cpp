@@ -156,7 +156,7 @@ Loop random_loop(int seed) {
   loop.options.offload = static_cast<shardline::Offload>(dice.below(3));
   loop.options.cache_bytes = dice.one_in(2) ? 0 : 256 << dice.below(6);
   loop.options.bucket_bytes = 32 << dice.below(9);
-  loop.options.overlap = static_cast<shardline::Overlap>(dice.below(3));
+  loop.options.overlap = static_cast<shardline::Overlap>(dice.below(4));
   if (dice.one_in(2)) loop.options.max_grad_norm = 0.1;
   loop.hint = dice.one_in(2);
   loop.plain = dice.one_in(4);

@@ -103,6 +103,21 @@ TEST_P(DeviceKernels, PackCopiesOrAddsAtAnyAlignmentAndZeroesThePadding) {
   });
 }
 
+TEST_P(DeviceKernels, PackManyTakesMoreTensorsThanOneLaunchOfAnySizeAndDtype) {
+  run([](Kernels& kernels, const at::TensorOptions& options) {
+    std::vector<shardline::PackOperands> all;
+    std::vector<Tensor> expected;
+    for (std::int64_t i = 0; i < 150; ++i) {
+      const at::TensorOptions own = i % 10 == 0 ? options.dtype(torch::kDouble) : options;
+      const Tensor from = torch::randn({i * i + i % 3}, own).slice(0, i % 3);
+      all.push_back({View::of(torch::ones({i * i + 3}, own)), View::of(from), i % 2 == 0});
+      expected.push_back(torch::cat({i % 2 == 0 ? from + 1 : from, torch::zeros({3}, own)}));
+    }
+    kernels.pack_many(all);
+    for (std::size_t i = 0; i < all.size(); ++i) EXPECT_TRUE(all[i].to.tensor().equal(expected[i])) << i;
+  });
+}
+
 TEST_P(DeviceKernels, AccumulateSumsWideAndTakesEachParametersNorms) {
   run([](Kernels& kernels, const at::TensorOptions& options) {
     constexpr std::int64_t kCount = 1'200'008;

@@ -51,6 +51,24 @@ TEST(Summary, AddsUpMadeUpSpans) {
   EXPECT_NE(s.table().find("bucket_bytes"), std::string::npos);
 }
 
+TEST(Summary, SaysHowManyMoreTokensWouldHideOrOutweighTheCopies) {
+  Recording recording;
+  recording.options.offload = shardline::Offload::all;
+  recording.ranks = {{{step, 0, 100},
+                      {forward, 0, 25},
+                      {upload, 0, 20},
+                      {wait, 0, 20},
+                      {backward, 25, 50},
+                      {upload, 25, 45},
+                      {wait, 25, 36},
+                      {update, 50, 51},
+                      {download, 51, 100},
+                      {wait, 51, 100}}};
+  const std::string table = summarize(recording).table();
+  EXPECT_NE(table.find("about 3.0 times the tokens"), std::string::npos) << table;
+  EXPECT_NE(table.find("With 8.6 times the micro-batches"), std::string::npos) << table;
+}
+
 TEST(Reports, KeepParameterNamesAsText) {
   const std::string page = page_html(made_up());
   EXPECT_EQ(page.find("<script"), std::string::npos);

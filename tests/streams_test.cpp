@@ -141,6 +141,25 @@ TEST_P(Streams, GradientsProducedOnSeveralStreamsMatchOneProcess) {
   expect_match();
 }
 
+TEST_P(Streams, SmallGradientsFromSeveralStreamsShareALaunch) {
+  use_body(
+      [](Net& net, const Tensor& x, const At&) {
+        if (x.is_cpu()) return loss_of(net.route({0, 1, 2, 3}, x));
+        static const c10::Stream side = sim::new_stream(x.device());
+        Tensor hidden = net.route({0, 1}, x);
+        hand_over(default_stream(x.device()), side);
+        hidden.record_stream(side);
+        const c10::StreamGuard on_side(side);
+        Tensor loss = loss_of(net.route({2, 3}, hidden));
+        hand_over(side, default_stream(x.device()));
+        return loss;
+      },
+      [](Net&) {});
+  loop.options.bucket_bytes = 1 << 16;
+  loop.micros = [](int) { return 2; };
+  expect_match();
+}
+
 TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderViewOrAPointer) {
   run([&](const World& world) {
     loop.options.overlap = Overlap::full;

@@ -27,6 +27,8 @@ class Backend {
   /// A better kind of that host memory for what several ranks map, which not every system allows. May be
   /// null.
   virtual std::unique_ptr<Mapper> make_host_sharer(c10::Device /*device*/) { return nullptr; }
+  /// Whether the device has memory apart from the host's.
+  [[nodiscard]] virtual bool can_offload() const { return type() != c10::kCPU; }
   /// The bytes that all ranks of this host together can still offload.
   [[nodiscard]] virtual std::int64_t offload_room() const { return available_host_memory(); }
 

@@ -34,6 +34,17 @@ class CudaKernels final : public Kernels {
   void run_pack(const kernels::PackArgs& args) override {
     kernels::cuda::pack(args, Launch(device()).stream);
   }
+  void run_pack_many(std::span<const kernels::PackArgs> all) override {
+    const Launch launch(device());
+    std::map<DType, kernels::cuda::PackBatch> batches;
+    for (const kernels::PackArgs& args : all) {
+      kernels::cuda::PackBatch& batch = batches[args.dtype];
+      if (batch.count == kernels::cuda::PackBatch::kMost)
+        kernels::cuda::pack_many(std::exchange(batch, {}), launch.stream);
+      batch.each[batch.count++] = args;
+    }
+    for (const auto& [dtype, batch] : batches) kernels::cuda::pack_many(batch, launch.stream);
+  }
   void run_accumulate(const kernels::AccumulateArgs& args) override {
     kernels::cuda::accumulate(args, Launch(device()).stream);
   }

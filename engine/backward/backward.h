@@ -12,7 +12,7 @@ struct Backward {
   Backward(Partition& partition, const std::vector<Item>& unmanaged_parameters, View loss_scale)
       : store((sharding_of(partition.options.stage).gradients ? pooled_gradients : whole_gradients)(
             partition.table, partition.kernels, partition.comm, partition.offloader)),
-        reducer(partition.table, *store, partition.kernels, *partition.job.backend),
+        reducer(partition.table, *store, partition.device, *partition.job.backend),
         gradients(partition.table, *store, reducer, partition.kernels, partition.comm, std::move(loss_scale)),
         attributes(partition.id, partition.table, gradients, partition.gatherer,
                    [&partition](const View& values) { average(values, partition.kernels, partition.comm); }),

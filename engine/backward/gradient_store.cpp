@@ -106,9 +106,13 @@ GradientStore::Target GradientStore::claim(SliceIndex at) {
 void GradientStore::reduce(int b) {
   State& state = buckets_[b];
   const View whole = open(b);
-  for (int s = 0; s < std::ssize(state.written); ++s) {
-    if (!state.written[s]) kernels_.zero(claim({b, s}).view);
-  }
+  state.written.flip();
+  for_each_run(state.written, [&](int first, int count) {
+    const std::int64_t begin = plan_.slice({b, first}).offset;
+    const Slice& last = plan_.slice({b, first + count - 1});
+    kernels_.zero(whole.part(begin, last.offset + last.padded - begin));
+  });
+  state.written.assign(state.written.size(), true);
   ensure_shard(b, whole);
   state.sums = state.holds == Shard::summed && !state.in_place ? state.sums + 1 : 1;
   Sum sum = sum_into(b, state.tiles, state.sums - 1);

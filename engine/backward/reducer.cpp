@@ -61,12 +61,36 @@ void Reducer::see_graph(const std::vector<at::Tensor>& leaves) {
 }
 
 void Reducer::receive(int parameter, const at::Tensor& gradient) {
+  if (received_[parameter]) pack_held();  // two sums into one place must not share a launch
   deliver(parameter, gradient, awaited_[parameter]);
   awaited_[parameter] = false;
   received_[parameter] = true;
 }
 
-void Reducer::add(int parameter, const at::Tensor& gradient) { deliver(parameter, gradient, false); }
+void Reducer::add(int parameter, const at::Tensor& gradient) {
+  deliver(parameter, gradient, false);
+  pack_held();
+}
+
+void Reducer::pack(PackOperands operands) {
+  const std::int64_t most =
+      kernels_.device().is_cpu() ? 0 : std::min<std::int64_t>(plan_.bucket_bytes() / 4, 16 << 20);
+  // A part of a larger tensor would keep all of that alive.
+  const std::int64_t bytes = operands.from.held_bytes();
+  if (bytes > most / 4) return kernels_.pack(operands.to, operands.from, operands.add);
+  if (held_bytes_ + bytes > most) pack_held();
+  held_.push_back(std::move(operands));
+  held_bytes_ += bytes;
+}
+
+void Reducer::pack_held() {
+  if (held_.empty()) return;
+  const std::vector<PackOperands> held = std::exchange(held_, {});
+  held_bytes_ = 0;
+  kernels_.pack_many(held);
+  // Autograd may have made a gradient on another stream, which would get its memory again at once.
+  for (const PackOperands& each : held) streams_.note_use(each.from.storage.data_ptr());
+}
 
 void Reducer::deliver(int parameter, const at::Tensor& gradient, bool completes) {
   const View values = gradient.defined() ? view_of(gradient, table_[parameter]) : View();
@@ -75,7 +99,7 @@ void Reducer::deliver(int parameter, const at::Tensor& gradient, bool completes)
     if (gradient.defined()) {
       const Slice& slice = plan_.slice(at);
       const auto [target, add] = store_.claim(at);
-      kernels_.pack(target, values.part(slice.begin, slice.count), add);
+      pack({target, values.part(slice.begin, slice.count), add});
     }
     if (completes && --missing_[at.bucket] == 0) {
       completed_.push_back(at.bucket);
@@ -89,6 +113,7 @@ bool Reducer::add_product(int parameter, const at::Tensor& grad_output, const at
   if (slices.size() != 1 || table_[parameter].dim_order.front() != 0 || input.size(0) == 0) return false;
   const std::int64_t count = plan_.slice(slices.front()).count;
   const auto [target, add] = store_.claim(slices.front());
+  if (received_[parameter]) pack_held();
   kernels_.weight_gradient(target.part(0, count), grad_output, input, add);
   kernels_.zero(target.part(count, target.count - count));
   return true;
@@ -99,6 +124,7 @@ void Reducer::launch_ready() {
     const int bucket = order_[next_];
     if (!live_[bucket]) continue;
     if (missing_[bucket] > 0) return;
+    pack_held();
     store_.reduce(bucket);
   }
 }
@@ -107,6 +133,7 @@ bool Reducer::finish_pass() {
   for (std::size_t p = 0; p < in_graph_.size(); ++p) hidden_[p] = received_[p] && !in_graph_[p];
   std::ranges::fill(missing_, 0);
   holding_ = false;
+  pack_held();
   launch_ready();
   return std::exchange(communicating_, false);
 }

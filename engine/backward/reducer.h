@@ -12,8 +12,13 @@ namespace shardline {
 /// bucket again, and it is sent once the ranks have agreed on that too.
 class Reducer {
  public:
-  Reducer(const ParameterTable& table, GradientStore& store, Kernels& kernels, Backend& backend)
-      : table_(table), plan_(table.plan()), store_(store), kernels_(kernels), backend_(backend) {}
+  Reducer(const ParameterTable& table, GradientStore& store, DeviceContext& device, Backend& backend)
+      : table_(table),
+        plan_(table.plan()),
+        store_(store),
+        kernels_(*device.kernels),
+        streams_(*device.streams),
+        backend_(backend) {}
 
   /// Takes in the buckets that the plan has gained.
   void grow();
@@ -41,12 +46,16 @@ class Reducer {
 
  private:
   void deliver(int parameter, const at::Tensor& gradient, bool completes);
+  /// Small gradients are held back, so that one launch adds many of them to their buckets.
+  void pack(PackOperands operands);
+  void pack_held();
   void launch_ready();
 
   const ParameterTable& table_;
   const Plan& plan_;
   GradientStore& store_;
   Kernels& kernels_;
+  Streams& streams_;
   Backend& backend_;
   std::vector<bool> live_;
   std::vector<int> order_;
@@ -63,6 +72,8 @@ class Reducer {
   std::vector<bool> received_;
   std::vector<int> missing_;  ///< Each bucket's awaited slices.
   std::vector<int> completed_;
+  std::vector<PackOperands> held_;
+  std::int64_t held_bytes_ = 0;
 };
 
 }  // namespace shardline

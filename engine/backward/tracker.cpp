@@ -198,7 +198,10 @@ void BackwardTracker::after_gradient(int parameter) {
           "step's backwards. To read or edit the sum, use p.grad after the last backward.",
           parts_.table[parameter].name));
     }
-    if (gradient.defined()) parts_.gradients.note_gradient(parameter);
+    if (gradient.defined()) {
+      parts_.gradients.note_gradient(parameter);
+      parts_.parameters.note_gradient(parameter);
+    }
     parts_.reducer.receive(parameter, gradient);
   });
 }

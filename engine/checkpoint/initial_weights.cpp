@@ -45,10 +45,10 @@ class Filling {
       const void* key = target.tensor.unsafeGetTensorImpl();
       if (!found->second.read) {
         if (readers_.contains(key))
-          readers_[key] = checked(readers_[key], found->second, target.name, source);
+          readers_[key] = {checked(readers_[key].read, found->second, target.name, source)};
         continue;
       }
-      readers_[key] = found->second.read;
+      readers_[key] = {found->second.read, found->second.place};
       gives_any = true;
       // Wrapping leaves an ignored tensor alone, unless it is in the optimizer.
       if (is_ignored(target.name, options_.ignore) && !target.tensor.is_meta()) {

@@ -11,6 +11,7 @@
 #include "engine/device/view.h"
 #include "engine/util/failure.h"
 #include "engine/util/paths.h"
+#include "engine/util/progress_line.h"
 #include "engine/util/text.h"
 #include "engine/weights/packed_weight.h"
 #include "kernels/math.h"
@@ -304,15 +305,22 @@ UserState load_checkpoint(TrainingState& state, const fs::path& folder,
 
   std::optional<Loader> loader;
   UserState user;
+  const auto progress_line = [&](const char* work) {
+    std::int64_t bytes = 0;
+    for (const SavedFile& file : stored->manifest().files) bytes += file.bytes;
+    return ProgressLine(state.team().rank() == 0, work, bytes / state.team().size());
+  };
   state.together([&] {
     if (!stored) {
       const fs::path data = state.find_shared(checkpoint, choice.data_folder);
       stored.emplace(data.parent_path(), Manifest::parse(choice.manifest, checkpoint));
     }
+    const ProgressLine progress = progress_line("rank 0 checks its part");
     user = loader.emplace(state, checkpoint, *stored).verify(module_state_keys);
   });
   try {
     before_writing();
+    const ProgressLine progress = progress_line("rank 0 loads its part");
     loader->apply();
   } catch (...) {
     // The files changed or failed since they were verified. The state is now neither old nor new.

@@ -8,6 +8,7 @@
 #include "engine/checkpoint/weights.h"
 #include "engine/device/view.h"
 #include "engine/util/paths.h"
+#include "engine/util/progress_line.h"
 #include "engine/util/text.h"
 #include "engine/weights/packed_weight.h"
 
@@ -256,7 +257,12 @@ void save_checkpoint(const TrainingState& state, const fs::path& folder, const S
   }
 
   Receipt receipt;
-  state.together([&] { receipt = write_rank_file(work.data_folder, team.rank(), std::move(work.tensors)); });
+  state.together([&] {
+    std::int64_t bytes = 0;
+    for (const OutgoingTensor& tensor : work.tensors) bytes += byte_count(tensor.dtype, tensor.shape);
+    const ProgressLine progress(leads, "rank 0 saves its part", bytes);
+    receipt = write_rank_file(work.data_folder, team.rank(), std::move(work.tensors));
+  });
   const std::vector<Receipt> receipts = team.gather(state.comm.call(), receipt);
   state.together([&] {
     if (!leads) return;

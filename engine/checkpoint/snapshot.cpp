@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "engine/checkpoint/json.h"
+#include "engine/util/host_memory.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -23,7 +24,6 @@ void Snapshot::reserve(std::int64_t bytes) {
   }
   start_ = static_cast<char*>(start);
   bytes_ = bytes;
-  ::madvise(start_, bytes_, MADV_HUGEPAGE);
   ::madvise(start_, bytes_, MADV_WIPEONFORK);  // a data loader's new workers must not keep the pages
 }
 
@@ -42,6 +42,7 @@ void Snapshot::take(std::vector<OutgoingTensor>& tensors) {
       return at::from_blob(first + byte_count(dtype, {at}), {count}, dtype);
     };
     for_each_chunk(tensor.dtype, 0, element_count(tensor.shape), [&](std::int64_t at, std::int64_t count) {
+      fault_in(start_ + offsets[i] + byte_count(tensor.dtype, {at}), byte_count(tensor.dtype, {count}));
       copy(at, count).copy_(tensor.produce(at, count));
     });
     tensor.produce = copy;

@@ -4,6 +4,7 @@
 #include "engine/checkpoint/manifest.h"
 #include "engine/checkpoint/payload.h"
 #include "engine/checkpoint/safetensors.h"
+#include "engine/model/file_tensor.h"
 
 namespace shardline {
 
@@ -18,6 +19,7 @@ struct LazyTensor {
   std::string unknown_dtype{};       ///< The file's name for an undefined dtype.
   std::int64_t unknown_bytes = 0;
   Packing packing{};  ///< That it had in a checkpoint's run. The digests are of the rounded values.
+  std::optional<FileTensor> place{};  ///< If `read` gives just what lies there.
 
   [[nodiscard]] std::int64_t bytes() const {
     return dtype == c10::ScalarType::Undefined ? unknown_bytes : byte_count(dtype, shape);

@@ -72,7 +72,10 @@ std::int64_t add_part(StateDict& state, const fs::path& folder, const std::strin
     if (const auto tie = header.metadata.find(std::string(kTiedKey) + name); tie != header.metadata.end()) {
       tensor.tied_to = tie->second;
     }
-    if (stored.dtype != c10::ScalarType::Undefined) continue;
+    if (stored.dtype != c10::ScalarType::Undefined) {
+      tensor.place = {file, stored.begin, stored.dtype};
+      continue;
+    }
     tensor.unknown_dtype = stored.dtype_name;
     tensor.unknown_bytes = stored.end - stored.begin;
   }

@@ -7,6 +7,7 @@
 #include "engine/checkpoint/state_dict.h"
 #include "engine/util/file_lock.h"
 #include "engine/util/paths.h"
+#include "engine/util/progress_line.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -136,6 +137,9 @@ void write_state_dict(const StateDict& state, const fs::path& target, const Expo
   make_folders(folder_of(file));
   const WriterLock lock(file, patience);
   remove_leftovers_of(file);
+  std::int64_t bytes = 0;
+  for (const auto& [name, tensor] : state.tensors) bytes += tensor.bytes();
+  const ProgressLine progress(true, "exporting", bytes);
   if (as_folder && form.folder_files) {
     for (const auto& [name, content] : form.folder_files()) {
       remove_leftovers_of(target / name);

@@ -3,6 +3,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <array>
+#include <atomic>
+#include <limits>
 #include <mutex>
 
 #include "engine/device/streams.h"
@@ -55,8 +57,19 @@ class DeviceEvent final : public Event {
   DeviceEvent(std::shared_ptr<OwnStreams> lanes, c10::DeviceType type, bool timed)
       : lanes_(std::move(lanes)), event_(type, timed ? timing_flag() : c10::EventFlag::PYTORCH_DEFAULT) {}
 
-  void record(Lane lane) override { event_.record((*lanes_)[lane]); }
-  void block(Lane lane) override { event_.block((*lanes_)[lane]); }
+  void record(Lane lane) override {
+    const c10::Stream stream = (*lanes_)[lane];
+    event_.record(stream);
+    follower_ = stream.id();
+  }
+
+  void block(Lane lane) override {
+    const c10::Stream stream = (*lanes_)[lane];
+    if (follower_ == stream.id()) return;
+    event_.block(stream);
+    follower_ = stream.id();
+  }
+
   [[nodiscard]] bool done() const override { return event_.query(); }
   void synchronize() override { event_.synchronize(); }
 
@@ -67,6 +80,8 @@ class DeviceEvent final : public Event {
  private:
   std::shared_ptr<OwnStreams> lanes_;
   c10::Event event_;
+  /// A stream that is behind the point already, and needs no further call to the driver.
+  std::atomic<c10::StreamId> follower_ = std::numeric_limits<c10::StreamId>::min();
 };
 
 class DeviceStreams final : public Streams {

@@ -21,10 +21,20 @@ void Kernels::require(std::string_view launch, std::initializer_list<const View*
   }
 }
 
-void Kernels::pack(const View& to, const View& from, bool add) {
+kernels::PackArgs Kernels::pack_args(const View& to, const View& from, bool add) const {
   require("pack", {&to, &from});
   TORCH_INTERNAL_ASSERT(from.count <= to.count && (from.count == 0 || from.dtype == to.dtype));
-  if (to.count > 0) run_pack({to.dtype, to.data, from.data, from.count, to.count, add});
+  return {to.dtype, to.data, from.data, from.count, to.count, add};
+}
+
+void Kernels::pack(const View& to, const View& from, bool add) {
+  if (to.count > 0) run_pack(pack_args(to, from, add));
+}
+
+void Kernels::pack_many(std::span<const PackOperands> all) {
+  std::vector<kernels::PackArgs> args;
+  for (const auto& [to, from, add] : all) args.push_back(pack_args(to, from, add));
+  run_pack_many(args);
 }
 
 void Kernels::zero(const View& view) { pack(view, {}, false); }

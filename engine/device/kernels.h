@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "engine/device/view.h"
 
 namespace shardline {
@@ -21,6 +23,11 @@ struct Pieces {
   View others{};
   std::int64_t stride = 0;
   double scale = 1;  ///< Multiplies each piece.
+};
+
+struct PackOperands {
+  View to, from;
+  bool add;
 };
 
 struct DecideOperands {
@@ -52,6 +59,8 @@ class Kernels {
 
   /// Copies or adds `from` to the start of `to`, and zeroes the rest of `to`.
   void pack(const View& to, const View& from, bool add);
+  /// The same for several that do not overlap, in few launches.
+  void pack_many(std::span<const PackOperands> all);
   void zero(const View& view);
   void accumulate(const Sum& sum, const Pieces& pieces);
   /// See kernels::FoldArgs.
@@ -93,6 +102,9 @@ class Kernels {
 
  protected:
   virtual void run_pack(const kernels::PackArgs& args) = 0;
+  virtual void run_pack_many(std::span<const kernels::PackArgs> all) {
+    for (const kernels::PackArgs& args : all) run_pack(args);
+  }
   virtual void run_accumulate(const kernels::AccumulateArgs& args) = 0;
   virtual void run_fold(const kernels::FoldArgs& args) = 0;
   virtual void run_decide(const kernels::DecideArgs& args) = 0;
@@ -104,6 +116,8 @@ class Kernels {
                                    bool add) = 0;
 
  private:
+  [[nodiscard]] kernels::PackArgs pack_args(const View& to, const View& from, bool add) const;
+
   c10::Device device_;
   int rank_;
 };

@@ -54,10 +54,13 @@ void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   };
   Watcher* without_values = nullptr;
   bool skips_views = false;
-  std::vector<std::pair<Watcher*, Use>> uses;
+  bool has_empty = false;
+  c10::SmallVector<std::pair<Watcher*, Use>, 4> uses;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       Watcher* watcher = watcher_of(tensor);
+      // Kernels also pass empty tensors of one dimension, for operands that they do not need.
+      has_empty = has_empty || (tensor.sym_numel().maybe_as_int() == 0 && tensor.dim() > 1);
       if (watcher == nullptr) return;
       if (!watcher->has_values()) without_values = watcher;
       skips_views = skips_views || !watcher->sees_views();
@@ -73,7 +76,10 @@ void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   // The operators that this one is made of have the same operands, so they need no second look.
   const c10::impl::ExcludeDispatchKeyGuard once(kHookKey);
   c10::SmallVector<std::shared_ptr<void>> leases;
-  for (const auto& [watcher, use] : uses) leases.push_back(watcher->before_use(use));
+  for (auto& [watcher, use] : uses) {
+    use.beside_empty = has_empty;
+    leases.push_back(watcher->before_use(use));
+  }
   if (const CallContext* context = CallContext::current(); context && context->inspector) {
     context->inspector->inspect(op, arguments, run);
   } else {

@@ -16,6 +16,8 @@ struct Use {
   const at::Tensor& tensor;
   bool writes;
   std::string_view op;  ///< Such as "aten::mm".
+  /// Another operand has no elements, as the batch of an expert that no token chose. Little is read then.
+  bool beside_empty = false;
 };
 
 /// Told of each use of a tensor's memory. Views and aliases share their base's watcher.
@@ -35,6 +37,8 @@ class Watcher {
   virtual void before_pointer() {}
   /// Before Python copies or saves the storage itself, which neither an operator nor that callback shows.
   virtual void before_raw_read() { before_pointer(); }
+  /// Whether such a pointer was taken, where the watcher has begun to wait for the next one.
+  [[nodiscard]] virtual bool was_pointed_to() const { return false; }
   /// Whether it keeps a write aside, which its store has yet to take in.
   [[nodiscard]] virtual bool holds_write() const { return false; }
 };

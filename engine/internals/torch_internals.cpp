@@ -1,6 +1,7 @@
 #include "engine/internals/torch_internals.h"
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -112,6 +113,30 @@ std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device) {
   return at::autocast::get_autocast_dtype(device);
 }
 bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::any_modes_set(); }
+
+bool is_in_forward(const at::Tensor& tensor) {
+  const c10::AutogradState& modes = c10::AutogradState::get_tls_state();
+  if (modes.get_grad_mode()) return tensor.requires_grad();
+  // Unlike no_grad(), a Function's forward also turns forward-mode differentiation off.
+  return !modes.get_fw_grad_mode() && !modes.get_inference_mode() && current_graph() < 0;
+}
+
+bool is_capturing(c10::Device device) {
+  const auto ask = [](const auto& stream) {
+    if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
+    return false;
+  };
+  return device.is_cuda() && ask(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+bool is_held_by_python(const c10::Storage& storage) {
+  return [](const auto& slot) {
+    if constexpr (requires { slot.has_unique_reference(); }) {
+      if (slot.has_unique_reference()) return false;  // the storage's own
+    }
+    return slot.load_pyobj() != nullptr;
+  }(*storage.unsafeGetStorageImpl()->pyobj_slot());
+}
 
 std::size_t holders_of(const c10::Storage& storage) {
   return storage.use_count() -

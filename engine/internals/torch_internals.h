@@ -31,6 +31,10 @@ void clear_autocast_cache();
 std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device);
 /// Whether the thread is under a TorchDispatchMode, as in tracing.
 bool in_dispatch_mode();
+/// Whether an operator on `tensor` now belongs to a forward: autograd records it, or the Function around it.
+bool is_in_forward(const at::Tensor& tensor);
+/// Whether the device's current stream is recorded in a graph. False where torch cannot tell.
+bool is_capturing(c10::Device device);
 
 // Storages.
 
@@ -38,6 +42,8 @@ bool in_dispatch_mode();
 c10::DataPtr& memory_of(c10::StorageImpl& storage);
 /// Its use count, less Python's object for it, which lives as long as the storage does.
 std::size_t holders_of(const c10::Storage& storage);
+/// Whether the program holds Python's object for the storage.
+bool is_held_by_python(const c10::Storage& storage);
 /// Makes every request for a pointer into `storage` throw `message`, or none if that is null.
 void refuse_pointers(c10::StorageImpl& storage, const char* message);
 /// Whether the next two work. Older versions of torch have no such callback.

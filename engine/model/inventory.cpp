@@ -260,12 +260,13 @@ ModelTensors Inventory::tensors(bool guesses) const {
   for (const auto* items : {&sharded, &unmanaged}) {
     for (const Item& item : *items) {
       const std::optional<DType> dtype = kernel_dtype(item.dtype);
+      const std::size_t layer = layer_of(item.name);
       if (dtype && item.tensor.requires_grad()) {
-        all.trained.push_back({.count = item.tensor.numel(), .dtype = *dtype, .local = item.local});
+        all.trained.push_back({.count = item.tensor.numel(), .dtype = *dtype, .local = item.local, .layer = layer});
       } else if (dtype && (item.packing || (guesses && suits_packing(item.name, item.tensor.sizes())))) {
-        all.packable.push_back({item.tensor.numel(), *dtype});
+        all.packable.push_back({.count = item.tensor.numel(), .dtype = *dtype, .layer = layer});
       } else {
-        all.frozen.push_back({item.bytes(), DType::byte});
+        all.frozen.push_back({.count = item.bytes(), .dtype = DType::byte, .layer = layer});
       }
     }
   }

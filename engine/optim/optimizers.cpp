@@ -117,7 +117,7 @@ std::vector<bool> Optimizers::step(const StepOptions& options, const BackwardCou
   for (const int o : chosen(options)) decision_.stepped[o] = true;
   if (agreed.threw) return stepping;
   half_stepped = true;
-  weights_.update(partition_.options.overlap == Overlap::full, [&] {
+  weights_.update(true, [&] {
     for (const int o : chosen(options)) update(each_[o]);
   });
   half_stepped = false;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <stdexcept>
 
 #include "engine/plan/plan.h"
@@ -22,11 +23,35 @@ TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format) {
                                   : TensorSpec{packed_bytes(format, count), DType::byte};
 }
 
-std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes) {
-  return std::max(largest_weight_bytes, bucket_bytes) + 3 * bucket_bytes;
+std::size_t layer_of(std::string_view name) {
+  for (std::size_t begin = 0, end = 0; (end = name.find('.', begin)) != std::string_view::npos; begin = end + 1) {
+    if (end > begin && name.find_first_not_of("0123456789", begin) == end)
+      return std::hash<std::string_view>()(name.substr(0, end));
+  }
+  return 0;
 }
 
-Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weight_bytes,
+std::int64_t largest_unit_bytes(std::span<const TensorSpec> tensors) {
+  std::map<std::size_t, std::int64_t> layers;
+  std::int64_t largest = 0;
+  std::int64_t total = 0;
+  for (const TensorSpec& tensor : tensors) {
+    const std::int64_t bytes = tensor.count * kernels::size_of(tensor.dtype);
+    layers[tensor.layer] += bytes;
+    largest = std::max(largest, bytes);
+    total += bytes;
+  }
+  for (const auto& [layer, bytes] : layers) {
+    if (layer != 0 && 4 * bytes <= total) largest = std::max(largest, bytes);
+  }
+  return largest;
+}
+
+std::int64_t default_cache_bytes(std::int64_t largest_unit_bytes, std::int64_t bucket_bytes) {
+  return std::max(largest_unit_bytes, bucket_bytes) + 3 * bucket_bytes;
+}
+
+Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_unit_bytes,
                 const EstimateOptions& options, double moments) {
   const Sharding sharding = sharding_of(options.stage);
   const Sharding offloaded = offloaded_of(options.stage, options.offload, options.on_cpu);
@@ -61,7 +86,7 @@ Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weigh
   memory.scratch = (pool + transport) * plan.largest_bucket_bytes() + kStagingBuffers * staging;
   if (sharers > 1 || offloaded.parameters) {
     const std::int64_t usual =
-        default_cache_bytes(largest_weight_bytes, std::max(plan.bucket_bytes(), frozen.bucket_bytes()));
+        default_cache_bytes(largest_unit_bytes, std::max(plan.bucket_bytes(), frozen.bucket_bytes()));
     memory.scratch +=
         std::min(weights, options.cache_bytes > 0 || options.on_cpu ? options.cache_bytes : usual);
   }

@@ -36,15 +36,21 @@ void add_engine(const ModelTensors& model, const OptimizerKind& optimizer, Candi
   const bool packs = options.quantize != Quantize::none;
   std::vector<TensorSpec> frozen;
   std::int64_t unpacked = 0;
-  for (const TensorSpec& tensor : model.frozen) frozen.push_back({bytes_of(tensor), DType::byte});
+  const auto add_frozen = [&](const TensorSpec& tensor, Quantize format) {
+    frozen.push_back({.count = bytes_of(frozen_spec(tensor.count, tensor.dtype, format)),
+                      .dtype = DType::byte,
+                      .layer = tensor.layer});
+  };
+  for (const TensorSpec& tensor : model.frozen) add_frozen(tensor, Quantize::none);
   for (const TensorSpec& tensor : model.packable) {
-    frozen.push_back({bytes_of(frozen_spec(tensor.count, tensor.dtype, options.quantize)), DType::byte});
+    add_frozen(tensor, options.quantize);
     unpacked += packs ? bytes_of(tensor) : 0;
   }
   const Plan plan(model.trained, options.ranks, options.bucket_bytes, ShardFormat::of(options));
   const Plan rest(frozen, 1, options.bucket_bytes);
-  const std::int64_t largest = std::max(largest_of(model.trained), largest_of(frozen));
-  const Memory held = estimate(plan, rest, largest, options, optimizer.moments);
+  std::vector<TensorSpec> all = model.trained;
+  all.insert(all.end(), frozen.begin(), frozen.end());
+  const Memory held = estimate(plan, rest, largest_unit_bytes(all), options, optimizer.moments);
   const int neighbours = std::min(options.ranks, options.ranks_per_host);
   Breakdown& bytes = to.bytes;
   bytes.weights += held.parameters + model.whole_bytes;

@@ -11,18 +11,18 @@ namespace {
 
 using Names = std::array<std::string_view, 3>;
 constexpr Names kPrecisions{"fp32", "bf16", "fp16"};
-constexpr Names kOverlaps{"none", "backward", "full"};
+constexpr std::array<std::string_view, 4> kOverlaps{"none", "backward", "full", "auto"};
 constexpr Names kOffloads{"none", "optimizer", "all"};
 constexpr Names kRules{"fused", "by slice", "by tensor"};
 constexpr Names kFormats{"none", "nf4", "int8"};
 
 template <class Enum>
-Enum parse(std::string_view option, const Names& names, std::string_view name) {
+Enum parse(std::string_view option, std::span<const std::string_view> names, std::string_view name) {
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (names[i] == name) return static_cast<Enum>(i);
   }
-  throw std::invalid_argument(
-      text("{} must be {}, {} or {}, not '{}'", option, names[0], names[1], names[2], name));
+  throw std::invalid_argument(text("{} must be {} or {}, not '{}'", option,
+                                   joined({names.begin(), names.end() - 1}), names.back(), name));
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ void Plan::add(std::span<const TensorSpec> tensors) {
   // optimizer, since a bucket's state is of one kind.
   std::map<std::tuple<DType, bool, int, bool>, int> filling;
   for (const TensorSpec& tensor : tensors) {
-    const auto& [count, dtype, frozen, optimizer, local] = tensor;
+    const auto& [count, dtype, frozen, optimizer, local, layer] = tensor;
     const std::tuple kind(dtype, frozen, optimizer, local);
     const auto p = static_cast<int>(slices_of_.size());
     slices_of_.emplace_back();

@@ -17,7 +17,11 @@ struct TensorSpec {
   bool frozen = false;
   int optimizer = 0;
   bool local = false;
+  std::size_t layer = 0;  ///< See layer_of().
 };
+
+/// A number that the tensors of one layer share, as those under "model.layers.7" do. Zero outside of layers.
+std::size_t layer_of(std::string_view name);
 
 /// A run of one parameter's elements, in a bucket or in a shard.
 struct Slice {
@@ -140,11 +144,14 @@ std::int64_t staging_bytes(const Plan& plan, int bucket, Sharding offloaded);
 TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format);
 
 /// Room for the largest weight, and for three buckets that are fetched ahead of their use.
-std::int64_t default_cache_bytes(std::int64_t largest_weight_bytes, std::int64_t bucket_bytes);
+std::int64_t default_cache_bytes(std::int64_t largest_unit_bytes, std::int64_t bucket_bytes);
+/// What the cache must hold at once: a weight, or a layer, so that its recomputation and its backward share a
+/// fetch. A layer of more than a quarter of the model is not worth that.
+std::int64_t largest_unit_bytes(std::span<const TensorSpec> tensors);
 
 /// What a rank holds with every bucket live, and Adam's two `moments` or another number. `plan` has the
 /// trained tensors, and `frozen` the others. Stage 0 is unsharded training.
-Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_weight_bytes,
+Memory estimate(const Plan& plan, const Plan& frozen, std::int64_t largest_unit_bytes,
                 const EstimateOptions& options, double moments = 2);
 
 EstimateOptions estimate_options(const Options& options, int ranks, int ranks_per_host);

@@ -1,10 +1,52 @@
 #include <algorithm>
+#include <cmath>
 
 #include "engine/plan/stage.h"
 #include "engine/profile/recording.h"
 #include "engine/util/text.h"
 
 namespace shardline {
+namespace {
+
+/// Copies in forward and backward can hide behind them. Those of the update have nothing to hide behind, since
+/// the update needs the norm of all gradients, and the next forward needs the update.
+void advise_on_copies(const Summary& s, const Recording& recording, std::vector<std::string>& advice) {
+  std::vector<Span> spans = recording.ranks[recording.rank];
+  std::ranges::stable_sort(spans, {}, &Span::begin);
+  struct Phase {
+    double waiting = 0;
+    double uploading = 0;
+  };
+  Phase passes;
+  Phase update;
+  Phase* phase = &passes;
+  for (const Span& span : spans) {
+    if (span.kind == SpanKind::step) phase = &passes;
+    if (span.kind == SpanKind::update) phase = &update;
+    const double ms = (span.end - span.begin) / static_cast<double>(s.steps);
+    if (span.kind == SpanKind::wait) phase->waiting += ms;
+    if (span.kind == SpanKind::upload) phase->uploading += ms;
+  }
+  if (passes.waiting > passes.uploading / 10) {
+    // Forward has a third of the compute, and half of the fetches.
+    const double factor = std::max(1.1, 1.5 * passes.uploading / s.compute_ms);
+    advice.push_back(text(
+        "Forward and backward wait {:.1f} ms a step for copies. Micro-batches with about {:.1f} times the tokens "
+        "would hide nine tenths of them. Or {}.",
+        passes.waiting, factor,
+        recording.options.offload == Offload::none ? "raise cache_bytes, or use stage=2 if the weights fit"
+                                                   : "raise cache_bytes, pack frozen weights, or offload less"));
+  }
+  if (recording.options.offload != Offload::none && update.waiting > s.step_ms / 10) {
+    advice.push_back(
+        text("The update waits {:.1f} ms a step for offloaded state, which no compute can hide. With {:.1f} times "
+             "the micro-batches in each step, that would be a tenth of it.{}",
+             update.waiting, 9 * update.waiting / (s.step_ms - update.waiting),
+             recording.options.state_bits == 8 ? "" : " state_bits=8 moves less."));
+  }
+}
+
+}  // namespace
 
 std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   if (s.steps == 0) return {"No step ended inside the profile. Put whole steps in it."};
@@ -49,18 +91,14 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
              "batches, or look at its device.",
              s.peer_wait_ms, s.slowest_rank));
   }
-  if (options.overlap == Overlap::backward && gather_ms > s.exposed_ms / 3) {
-    advice.push_back(
-        text("The gather takes {:.1f} ms, with only the update to hide behind. "
-             "overlap=\"full\" runs it under the next forward.",
-             gather_ms));
+  const bool waits = options.overlap == Overlap::backward || !recording.reason_to_wait.empty();
+  if (waits && gather_ms > s.exposed_ms / 3) {
+    advice.push_back(text(
+        "The gather takes {:.1f} ms, with only the update to hide behind{}. overlap=\"full\" runs it under the "
+        "next forward.",
+        gather_ms, recording.reason_to_wait.empty() ? "" : ", since " + recording.reason_to_wait));
   }
-  if (const double copying = s.copy_ms * (1 - s.copy_overlap); copying > s.exposed_ms / 3) {
-    advice.push_back(text("{:.1f} ms a step waits for copies of weights or offloaded state. {}", copying,
-                          options.offload == Offload::none
-                              ? "Raise cache_bytes or the batch, or use stage=2 if the weights fit."
-                              : "Accumulate more micro-batches in each step, or offload less."));
-  }
+  if (s.copy_ms * (1 - s.copy_overlap) > s.exposed_ms / 3) advise_on_copies(s, recording, advice);
   if (reduces > 1.5 * buckets) {
     advice.push_back(text(
         "Gradients are reduced {:.0f} times a step. {} reduces them once.", reduces / buckets,

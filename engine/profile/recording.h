@@ -69,6 +69,7 @@ struct Recording {
   Memory memory;
   std::string device;
   std::string transport;
+  std::string reason_to_wait;  ///< See ParameterStore::reason_to_wait().
 
   /// When the first span of any rank began.
   [[nodiscard]] double origin() const;

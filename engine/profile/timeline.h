@@ -36,6 +36,9 @@ class Timeline {
 
   Timeline(Job& job, Streams& streams) : job_(job), streams_(streams) {}
 
+  /// Whether a profile, ours or torch's, would show a span.
+  [[nodiscard]] bool is_watched() const { return recording_ || at::hasCallbacks(); }
+
   /// Throws Error if a profile is open already.
   void start();
   /// A step lasts from the end of the one before, so that nothing between them is lost.

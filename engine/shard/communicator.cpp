@@ -122,7 +122,7 @@ void Communicator::connect_pairs() {
 
 void Communicator::wait(Event& done) {
   std::optional<Timeline::Scope> wait_span;
-  if (!done.done()) wait_span.emplace(device_.timeline, SpanKind::wait);
+  if (device_.timeline.is_watched() && !done.done()) wait_span.emplace(device_.timeline, SpanKind::wait);
   done.block(Lane::compute);
 }
 

@@ -23,14 +23,15 @@ class Copier {
     copy(kind, bucket, to.as(DType::byte), from.as(DType::byte), {{0, from.bytes()}});
   }
 
-  /// The same for bytes, with a call for each of `runs` as far as it lies within them.
+  /// The same for bytes, with a call for each of `runs`.
   void copy(SpanKind kind, int bucket, const View& to, const View& from,
             std::vector<kernels::Interval> runs) {
-    const Timeline::Scope span(device_.timeline, kind, bucket, from.bytes());
+    std::int64_t bytes = 0;
+    for (const auto& [begin, end] : runs) bytes += end - begin;
+    const Timeline::Scope span(device_.timeline, kind, bucket, bytes);
     device_.streams->enqueue(lane_of(kind), [mapper = mapper_, to, from, runs = std::move(runs)] {
       for (const auto& [begin, end] : runs) {
-        const std::int64_t count = std::min(end, from.count) - begin;
-        if (count > 0) mapper->copy(to.part(begin, count), from.part(begin, count));
+        if (begin < end) mapper->copy(to.part(begin, end - begin), from.part(begin, end - begin));
       }
     });
   }

@@ -3,7 +3,7 @@
 namespace shardline {
 
 Offloader::Offloader(const Job& job, const Options& options, DeviceContext& device, Communicator& comm)
-    : offloads_(offloaded_of(options.stage, options.offload, job.device.is_cpu())),
+    : offloads_(offloaded_of(options.stage, options.offload, !job.backend->can_offload())),
       job_(job),
       device_(device),
       comm_(comm) {

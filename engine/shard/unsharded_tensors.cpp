@@ -34,12 +34,16 @@ void UnshardedTensors::place(const std::vector<Item>& parameters, const std::vec
       at::Tensor moved = item.tensor.is_meta()
                              ? at::empty_like(item.tensor, target)
                              : item.tensor.detach().to(target, false, watcher_of(item.tensor) != nullptr);
-      if (initial.replaces(item)) moved.copy_(initial.of(item));
+      if (initial.is_shared(item) && is_plain(moved) && moved.is_contiguous()) {
+        initial.fill(moved.view(-1), item, memory_order(moved));
+      } else if (initial.replaces(item)) {
+        moved.copy_(initial.of(item));
+      }
       if (is_plain(moved) && !moved.is_non_overlapping_and_dense()) moved = moved.contiguous();
       if (items == &parameters) item.tensor.mutable_grad().reset();
       if (!is_plain(moved) || storage_of(moved) != storage_of(item.tensor)) set_data(item.tensor, moved);
       if (!is_plain(moved) || item.local) continue;
-      tensors.push_back(item.tensor);
+      if (!initial.is_shared(item)) tensors.push_back(item.tensor);
       if (items != &buffers || !item.persistent) continue;
       // Batch norm's kernel writes its statistics without telling the version counter.
       const bool is_statistic = item.name.ends_with("running_mean") || item.name.ends_with("running_var");

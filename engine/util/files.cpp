@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "engine/util/paths.h"
+#include "engine/util/progress_line.h"
 #include "engine/util/text.h"
 
 namespace shardline {
@@ -57,6 +58,7 @@ void File::append(std::string_view bytes) {
     if (count < 0) throw FileError::from_errno(path_, "written");
     bytes.remove_prefix(count);
     size_ += count;
+    ProgressLine::advance(count);
   }
   // The disk works while the next bytes are prepared. Errors wait for commit().
   if (size_ - flushing_ < kFlushEvery) return;
@@ -75,6 +77,7 @@ void File::read(std::int64_t offset, void* to, std::int64_t count) const {
     if (got < 0) throw FileError::from_errno(path_, "read");
     if (got == 0) throw FileError(path_, "is damaged: it is cut short.");
     done += got;
+    ProgressLine::advance(got);
   }
 }
 
@@ -82,6 +85,13 @@ std::string File::read(std::int64_t offset, std::int64_t count) const {
   std::string bytes(count, '\0');
   read(offset, bytes.data(), count);
   return bytes;
+}
+
+std::string File::identity() const {
+  struct stat status{};
+  if (::fstat(fd_.get(), &status) != 0) throw FileError::from_errno(path_, "read");
+  return text("{} {} {}.{} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+              status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
 fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }

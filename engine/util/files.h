@@ -33,6 +33,8 @@ class File {
   void read(std::int64_t offset, void* to, std::int64_t count) const;
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
 
+  /// The same on each host that has this very file, and another for a copy or a later version.
+  [[nodiscard]] std::string identity() const;
   [[nodiscard]] std::int64_t size() const { return size_; }
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const Descriptor& descriptor() const { return fd_; }

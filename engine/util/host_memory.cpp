@@ -1,5 +1,8 @@
 #include "engine/util/host_memory.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -28,6 +31,12 @@ std::int64_t available_host_memory() {
     }
   }
   return least;
+}
+
+void fault_in(void* memory, std::int64_t bytes) {
+  constexpr int kPopulateWrite = 23;  // since Linux 5.14. Earlier ones refuse it, which does no harm.
+  const auto before = reinterpret_cast<std::uintptr_t>(memory) % static_cast<std::uintptr_t>(::getpagesize());
+  ::madvise(static_cast<char*>(memory) - before, bytes + before, kPopulateWrite);
 }
 
 }  // namespace shardline

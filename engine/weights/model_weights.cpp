@@ -146,7 +146,7 @@ void ModelWeights::take_edits_at_rest(bool before_load) {
   if (!before_load) update(false, [] {});
 }
 
-void ModelWeights::update(bool overlaps_next_use, const std::function<void()>& work) {
+void ModelWeights::update(bool is_step, const std::function<void()>& work) {
   const auto watch = c10::make_scope_exit([&] {
     packed_.forget_writes();
     edits_.watch();
@@ -161,7 +161,7 @@ void ModelWeights::update(bool overlaps_next_use, const std::function<void()>& w
     throw;
   }
   store_->end_update();
-  overlaps_next_use ? store_->wait_at_use() : store_->wait_for_all();
+  is_step ? store_->wait_as_needed() : store_->wait_for_all();
 }
 
 }  // namespace shardline

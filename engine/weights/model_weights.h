@@ -42,8 +42,9 @@ class ModelWeights {
   /// The same between steps. A load replaces the optimizers' parameters, so they may differ before it.
   void take_edits_at_rest(bool before_load);
 
-  /// Collective. `work` may write the shards, and publishes those that it has written.
-  void update(bool overlaps_next_use, const std::function<void()>& work);
+  /// Collective. `work` may write the shards, and publishes those that it has written. Only a
+  /// step may leave gathers under way.
+  void update(bool is_step, const std::function<void()>& work);
 
   /// The weights that any step of the run may have changed, also under an earlier engine.
   [[nodiscard]] static WeakTensorSet& trained();

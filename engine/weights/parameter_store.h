@@ -42,8 +42,13 @@ class ParameterStore {
   virtual void publish(int bucket) = 0;
   /// After end_update(), orders all later compute after what was published.
   virtual void wait_for_all() {}
-  /// With Overlap::full and until wait_for_all(), each operator waits for the parameters among its operands.
-  virtual void wait_at_use() {}
+  /// In its place after a step. Where the options allow it, an operator waits for the parameters among its
+  /// operands instead.
+  virtual void wait_as_needed() {}
+  /// Why the last step waited for a parameter, though the options allow it not to. Empty if it did not.
+  [[nodiscard]] virtual std::string reason_to_wait() const { return {}; }
+  /// Autograd has a gradient for the parameter, so a forward has read it.
+  virtual void note_gradient(int /*parameter*/) {}
 
   /// False for a parameter that was given other memory, as by `p.data = x`, torch::load or cuDNN's
   /// flatten_parameters().
@@ -63,9 +68,9 @@ std::unique_ptr<ParameterStore> whole_parameters(const ParameterStore::Parts& pa
 /// The ranks of a host hold one copy between them, and read each other's parts.
 std::unique_ptr<ParameterStore> partitioned_parameters(const ParameterStore::Parts& parts);
 
-/// Collective. Gives all ranks rank 0's initial values of a bucket that is not local, of which `to` receives
-/// this rank's part of the weights.
-void broadcast_bucket(const ParameterStore::Parts& parts, int bucket, const View& to, InitialValues& initial,
+/// Collective. `to` receives this rank's part of a bucket's initial values. The rank reads them itself if all
+/// ranks can, and otherwise gets rank 0's.
+void fill_bucket(const ParameterStore::Parts& parts, int bucket, const View& to, InitialValues& initial,
                       const ParameterStore::KeepMaster& keep_master);
 
 }  // namespace shardline

@@ -67,7 +67,7 @@ class PartitionedParameters final : public ParameterStore {
     for (auto b = static_cast<int>(block_of_.size()); b < plan_.bucket_count(); ++b) {
       const Bucket& layout = plan_.bucket(b);
       block_of_.push_back(layout.offset == 0 ? add_block(plan_, b, b) : block_of_.back());
-      broadcast_bucket(parts_, b, part(b), initial, keep_master);
+      fill_bucket(parts_, b, part(b), initial, keep_master);
       for (const Slice& slice : layout.slices) {
         const Parameter& parameter = table_[slice.parameter];
         if (slice.begin + slice.count < parameter.tensor.numel()) continue;
@@ -107,8 +107,9 @@ class PartitionedParameters final : public ParameterStore {
       if (plan.bucket(b).offset > 0) continue;  // its tensor began in an earlier bucket
       const int block = add_block(plan, b, -1);
       for (const Slice& slice : plan.bucket(b).slices)
-        frozen_[slice.parameter] = fill_frozen(items[slice.parameter], block, slice.offset, initial);
+        frozen_[slice.parameter] = place_frozen(items[slice.parameter], block, slice.offset, initial);
     }
+    read_frozen(items, initial);
     finish_filling(plan);
     for (const Item& item : items) frozen_tensors_.push_back(item.tensor);
     return items;
@@ -204,7 +205,8 @@ class PartitionedParameters final : public ParameterStore {
   }
 
   [[nodiscard]] std::shared_ptr<SharedWeight> weight_at(int block, std::int64_t offset,
-                                                        const Item& item) const {
+                                                        const Item& item) {
+    sizes_.push_back({.count = item.bytes(), .dtype = DType::byte, .layer = layer_of(item.name)});
     return std::make_shared<SharedWeight>(services_, block, offset,
                                           blocks_[block].readable.part(offset, item.bytes()));
   }
@@ -219,19 +221,38 @@ class PartitionedParameters final : public ParameterStore {
     weight->make_private(values);
   }
 
-  std::shared_ptr<SharedWeight> fill_frozen(const Item& item, int block, std::int64_t offset,
-                                            InitialValues& initial) {
+  /// Gives it rank 0's values, unless read_frozen() will read them.
+  std::shared_ptr<SharedWeight> place_frozen(const Item& item, int block, std::int64_t offset,
+                                             InitialValues& initial) {
     const std::vector<std::int64_t> sizes = item.tensor.sizes().vec();
     const std::vector<std::int64_t> order = memory_order(item.tensor);
-    const View bytes = parts_.device.kernels->allocate(DType::byte, item.bytes());
-    if (table_.rank() == 0)
-      tensor_over(bytes.storage, item.dtype, sizes, strides_for(sizes, order)).copy_(initial.of(item));
-    comm_.broadcast(bytes);
-    blocks_[block].store(offset, bytes);
+    if (!initial.is_shared(item)) {
+      const View bytes = parts_.device.kernels->allocate(DType::byte, item.bytes());
+      if (table_.rank() == 0) initial.fill(bytes.tensor().view(item.dtype), item, order);
+      comm_.broadcast(bytes);
+      blocks_[block].store(offset, bytes);
+    }
     item.tensor.mutable_grad().reset();
     std::shared_ptr<SharedWeight> weight = weight_at(block, offset, item);
     weight->bind(item.tensor, item.dtype, sizes, strides_for(sizes, order));
     return weight;
+  }
+
+  /// The ranks of a host divide the tensors between them, since packing needs a whole one, and each writes its
+  /// tensors wherever they lie. None waits for another.
+  void read_frozen(const std::vector<Item>& items, InitialValues& initial) {
+    std::vector<std::int64_t> elements(parts_.topology.sharers.size());
+    for (std::size_t f = 0; f < items.size(); ++f) {
+      const Item& item = items[f];
+      if (!initial.is_shared(item)) continue;
+      const auto idlest = std::ranges::min_element(elements);
+      *idlest += item.tensor.numel();
+      if (idlest - elements.begin() != parts_.topology.sharers.rank()) continue;
+      const View home = blocks_[frozen_[f]->block()].writable.part(frozen_[f]->offset(), item.bytes());
+      const View bytes = on_cpu_ ? home : parts_.device.kernels->allocate(DType::byte, home.count);
+      initial.fill(bytes.tensor().view(item.dtype), item, memory_order(item.tensor));
+      if (!on_cpu_) shared_.mapper()->copy(home, bytes);
+    }
   }
 
   void finish_filling(const Plan& plan) {
@@ -239,7 +260,7 @@ class PartitionedParameters final : public ParameterStore {
     comm_.fence();
     largest_bucket_ = std::max(largest_bucket_, plan.bucket_bytes());
     capacity_ = parts_.options.cache_bytes > 0 ? parts_.options.cache_bytes
-                                               : default_cache_bytes(largest_block_, largest_bucket_);
+                                               : default_cache_bytes(std::max(largest_block_, largest_unit_bytes(sizes_)), largest_bucket_);
     if (cache_) cache_->set_capacity(capacity_);
   }
 
@@ -304,6 +325,7 @@ class PartitionedParameters final : public ParameterStore {
   std::vector<std::shared_ptr<SharedWeight>> trained_;  ///< For each parameter. Null for an empty one.
   std::vector<std::shared_ptr<SharedWeight>> frozen_;   ///< Null for one that has joined an optimizer.
   std::vector<at::Tensor> frozen_tensors_;
+  std::vector<TensorSpec> sizes_;  ///< Of all weights.
   std::int64_t largest_block_ = 0;
   std::int64_t largest_bucket_ = 0;
   std::int64_t capacity_ = 0;

@@ -22,7 +22,7 @@ void SharedWeight::repoint() {
   // The user may have resized the storage, which then has memory of its own.
   if (!storage || internals::memory_of(*storage).get() != address_) return;
   const View place = private_.defined() ? private_
-                     : cached_          ? cached_->memory.part(offset_, shared_.count)
+                     : cached_          ? cached_->part(offset_, shared_.count)
                                         : shared_;
   if (std::exchange(address_, place.data) != place.data)
     repoint_watched(*storage, watched_memory(place, shared_from_this()));
@@ -52,8 +52,8 @@ std::shared_ptr<void> SharedWeight::before_use(const Use& use) {
   // A dispatch mode, as of selective checkpointing, must see only the user's own operators.
   const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
   if (use.writes) make_private();
-  if (private_.defined() || services_->cache == nullptr) return nullptr;
-  if (auto entry = services_->cache->acquire(block_)) cached_ = std::move(entry);
+  if (private_.defined() || services_->cache == nullptr || use.beside_empty) return nullptr;
+  if (auto entry = services_->cache->acquire(block_, {offset_, offset_ + shared_.count})) cached_ = std::move(entry);
   ++readers_;
   repoint();
   return {nullptr, [self = shared_from_this()](void* /*nothing*/) {

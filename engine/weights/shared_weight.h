@@ -55,7 +55,7 @@ class SharedWeight final : public Watcher, public std::enable_shared_from_this<S
   std::int64_t offset_;
   View shared_;
   View private_;
-  std::shared_ptr<const WeightCache::Entry> cached_;
+  std::shared_ptr<const View> cached_;
   int readers_ = 0;
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_{c10::intrusive_ptr<c10::StorageImpl>()};
   const void* address_ = nullptr;  ///< That the storage was last given.

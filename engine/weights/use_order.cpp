@@ -34,6 +34,7 @@ bool UseOrder::use(int block) {
 void UseOrder::next_step() {
   next_ = 0;
   last_ = kNone;
+  steps_ += seen_.empty() ? 0 : 1;
   if (seen_.empty() || seen_ == expected_) return seen_.clear();
   expected_ = std::exchange(seen_, {});
   places_.clear();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <span>
 #include <vector>
@@ -18,6 +19,8 @@ class UseOrder {
   /// The uses so far become the prediction.
   void next_step();
 
+  /// The steps in which any block was used, before this one.
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
   /// The uses that are expected in the rest of this step.
   [[nodiscard]] std::span<const int> ahead() const { return std::span(expected_).subspan(next_); }
   /// How many uses come before the block's next one, which may be in the next step.
@@ -36,6 +39,7 @@ class UseOrder {
   /// Where in `expected_` each block follows each other one, or any.
   std::map<std::pair<int, int>, std::vector<std::size_t>> places_;
   std::size_t next_ = 0;
+  std::int64_t steps_ = 0;
   int last_ = kNone;
 };
 

@@ -8,13 +8,11 @@ namespace shardline {
 
 /// Copies of some blocks of weights in the device's own memory. It fetches blocks ahead of their use, on the
 /// upload lane, and evicts the one that is needed latest. No other rank takes part.
+///
+/// Of a block it fetches the weights that recent steps have all read. Any other, such as an expert that a
+/// router seldom chooses, is fetched when an operator asks for it.
 class WeightCache {
  public:
-  struct Entry {
-    View memory;
-    std::unique_ptr<Event> fetched;
-  };
-
   WeightCache(DeviceContext& device, Communicator& comm, std::shared_ptr<Mapper> mapper, bool prefetches,
               UseOrder order)
       : device_(device),
@@ -30,9 +28,9 @@ class WeightCache {
   /// The most that it will hold.
   [[nodiscard]] std::int64_t held_bytes() const { return std::min(capacity_, all_bytes_); }
 
-  /// Orders later compute after the block's fetch. It is not evicted while the result lives. Null if there is
-  /// no room for it, while the cache is paused, and in a graph capture.
-  std::shared_ptr<const Entry> acquire(int block);
+  /// The block's copy, with later compute ordered after the fetch of the weight at `bytes`. It is not evicted
+  /// while the result lives. Null if there is no room for it, while the cache is paused, and in a graph capture.
+  std::shared_ptr<const View> acquire(int block, kernels::Interval bytes);
 
   /// Orders later compute after all fetches, and starts no more.
   void pause();
@@ -44,16 +42,28 @@ class WeightCache {
   void resume(bool after_step);
 
  private:
+  struct Weight {
+    std::int64_t end = 0;
+    bool cached = false;
+    std::int64_t last_step = -2;  ///< In which it was read.
+    std::int64_t steps_in_a_row = 0;
+  };
+
   struct Block {
     View shared;
     int bucket;
     std::vector<kernels::Interval> runs;
+    std::unique_ptr<Event> fetched;
+    std::map<std::int64_t, Weight> weights{};  ///< Those that were ever read, by their first byte.
   };
 
-  /// Evicts blocks that are needed later than in `distance` uses, if that makes room, and starts the fetch.
-  bool fetch(int block, std::size_t distance);
+  [[nodiscard]] bool is_expected(const Weight& weight) const;
+  /// Evicts blocks that are needed later than in `distance` uses, if that makes room, and gives `block` memory.
+  bool admit(int block, std::size_t distance);
+  /// Starts to copy the expected weights that the block's entry lacks.
+  void fetch(int block);
   void prefetch();
-  void hand_to_compute(const Entry& entry);
+  void hand_to_compute(int block, const View& entry);
 
   DeviceContext& device_;
   Communicator& comm_;
@@ -64,7 +74,7 @@ class WeightCache {
   std::int64_t used_ = 0;
   std::int64_t all_bytes_ = 0;
   std::vector<Block> blocks_;
-  std::map<int, std::shared_ptr<const Entry>> entries_;
+  std::map<int, std::shared_ptr<const View>> entries_;
   UseOrder order_;
 };
 

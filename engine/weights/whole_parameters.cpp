@@ -1,40 +1,14 @@
-#include "engine/dispatch/dispatch.h"
-#include "engine/util/process_mark.h"
+#include "engine/weights/gathered_weight.h"
 #include "engine/weights/parameter_store.h"
 
 namespace shardline {
 namespace {
 
-/// Reports uses of parameters while it is armed. It outlives the engine, as the parameters do.
-struct UseSignal {
-  std::atomic<bool> armed = false;
-  ProcessMark process;
-  std::mutex mutex;
-  std::function<void(int parameter)> on_use;
-};
-
-class UseWatcher final : public Watcher {
- public:
-  UseWatcher(std::shared_ptr<UseSignal> signal, int parameter)
-      : signal_(std::move(signal)), parameter_(parameter) {}
-
-  [[nodiscard]] bool sees_views() const override { return false; }
-
-  std::shared_ptr<void> before_use(const Use& /*use*/) override {
-    before_pointer();
-    return nullptr;
-  }
-
-  void before_pointer() override {
-    if (!signal_->armed || signal_->process.inherited()) return;
-    const std::scoped_lock lock(signal_->mutex);
-    if (signal_->on_use) signal_->on_use(parameter_);
-  }
-
- private:
-  std::shared_ptr<UseSignal> signal_;
-  int parameter_;
-};
+bool overlaps_forward(const ParameterStore::Parts& parts) {
+  const Overlap overlap = parts.options.overlap;
+  return overlap == Overlap::full ||
+         (overlap == Overlap::automatic && internals::sees_pointers() && parts.comm.team().size() > 1);
+}
 
 class WholeParameters final : public ParameterStore {
  public:
@@ -43,19 +17,12 @@ class WholeParameters final : public ParameterStore {
         table_(parts.table),
         plan_(table_.plan()),
         kernels_(*parts.device.kernels),
-        comm_(parts.comm) {
-    signal_->on_use = [this](int parameter) {
-      // The operator reads a bucket that its gather may still be writing. Every use waits, not only
-      // the first, since they may be on different streams.
-      for (const SliceIndex at : plan_.slices_of(parameter)) comm_.wait(*gathered_[at.bucket]);
-    };
-  }
+        comm_(parts.comm),
+        gathers_(PendingGathers::make([this](int parameter) { wait_for(parameter); })) {}
 
   ~WholeParameters() override {
     comm_.drain();
-    signal_->armed = false;
-    const std::scoped_lock lock(signal_->mutex);
-    signal_->on_use = nullptr;
+    gathers_->close();
   }
 
   /// Flattens a block at a time, so that the model is never held twice.
@@ -68,7 +35,7 @@ class WholeParameters final : public ParameterStore {
       const Bucket& layout = plan_.bucket(b);
       View& block = blocks_[layout.block];
       if (!block.defined()) block = kernels_.allocate(layout.dtype, plan_.blocks()[layout.block].size);
-      broadcast_bucket(parts_, b, bucket(b), initial, keep_master);
+      fill_bucket(parts_, b, bucket(b), initial, keep_master);
       for (const Slice& slice : layout.slices) {
         const std::int64_t size = table_[slice.parameter].tensor.numel();
         if (slice.begin + slice.count < size) continue;
@@ -94,15 +61,30 @@ class WholeParameters final : public ParameterStore {
     latest_ = gathered_[b].get();
   }
 
-  void wait_for_all() override {
-    if (latest_ == nullptr) return;
-    // Whatever follows may read any parameter. The lane runs in order, so the last gather stands for all.
-    comm_.wait(*latest_);
-    latest_ = nullptr;
-    signal_->armed = false;
+  void end_update() override {
+    for (const Flat& flat : flat_) flat.watcher->next_step();
   }
 
-  void wait_at_use() override { signal_->armed = latest_ != nullptr; }
+  void wait_for_all() override {
+    wait_for(PendingGathers::kAll);
+    gathers_->set_under_way(false);
+    latest_ = nullptr;
+  }
+
+  void wait_as_needed() override {
+    if (latest_ == nullptr || !overlaps_forward(parts_)) return wait_for_all();
+    gathers_->set_under_way(true);
+    reason_.clear();
+    for (int p = 0; p < table_.count() && parts_.options.overlap == Overlap::automatic; ++p) {
+      const char* way = table_[p].local ? nullptr : flat_[p].watcher->way_around(table_[p].tensor);
+      if (way == nullptr) continue;
+      gathers_->wait(p);
+      if (reason_.empty()) reason_ = table_[p].name + " " + way;
+    }
+  }
+
+  [[nodiscard]] std::string reason_to_wait() const override { return reason_; }
+  void note_gradient(int p) override { flat_[p].watcher->note_gradient(); }
 
   [[nodiscard]] bool is_bound(int p) const override {
     const at::Tensor& tensor = table_[p].tensor;
@@ -128,7 +110,19 @@ class WholeParameters final : public ParameterStore {
   struct Flat {
     View view;
     c10::weak_intrusive_ptr<c10::StorageImpl> storage{c10::intrusive_ptr<c10::StorageImpl>()};
+    std::shared_ptr<GatheredWeight> watcher;
   };
+
+  /// What follows reads buckets that their gathers may still be writing.
+  void wait_for(int parameter) {
+    // A capture runs nothing and may not wait for other work, so torch synchronises the device before it.
+    if (internals::is_capturing(kernels_.device())) return;
+    if (parameter != PendingGathers::kAll) {
+      for (const SliceIndex at : plan_.slices_of(parameter)) comm_.wait(*gathered_[at.bucket]);
+    } else if (Event* latest = latest_) {
+      comm_.wait(*latest);  // the lane runs in order, so the last gather stands for all
+    }
+  }
 
   [[nodiscard]] View bucket(int b) const {
     const Bucket& layout = plan_.bucket(b);
@@ -137,12 +131,14 @@ class WholeParameters final : public ParameterStore {
 
   void bind(int p) {
     const Parameter& parameter = table_[p];
-    c10::Storage storage = watched_storage(flat_[p].view, std::make_shared<UseWatcher>(signal_, p));
+    // The address stays, so one that was taken before still reaches the weight.
+    if (!flat_[p].watcher) flat_[p].watcher = std::make_shared<GatheredWeight>(gathers_, p);
+    c10::Storage storage = watched_storage(flat_[p].view, flat_[p].watcher);
     flat_[p].storage = storage.getWeakStorageImpl();
     set_data(parameter.tensor,
              tensor_over(std::move(storage), parameter.dtype, parameter.sizes, parameter.strides));
     // The key stays, since views inherit it only when they are made, and Dynamo compiles again if it changes.
-    set_watched(parameter.tensor, parts_.options.overlap == Overlap::full);
+    set_watched(parameter.tensor, overlaps_forward(parts_));
   }
 
   Parts parts_;
@@ -153,8 +149,9 @@ class WholeParameters final : public ParameterStore {
   std::vector<View> blocks_;
   std::vector<Flat> flat_;
   std::vector<std::unique_ptr<Event>> gathered_;
-  Event* latest_ = nullptr;
-  std::shared_ptr<UseSignal> signal_ = std::make_shared<UseSignal>();
+  std::atomic<Event*> latest_ = nullptr;
+  std::shared_ptr<PendingGathers> gathers_;
+  std::string reason_;
 };
 
 }  // namespace

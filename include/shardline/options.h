@@ -17,8 +17,10 @@ namespace shardline {
 /// The dtype of the weights that the model computes with. `fp32` leaves every dtype as it is.
 enum class Precision : std::uint8_t { fp32, bf16, fp16 };
 
-/// What communication may run under. See docs/profiling.md before choosing `full`.
-enum class Overlap : std::uint8_t { none, backward, full };
+/// What communication may run under. With `full` the gathers go on under the next forward. With `automatic`
+/// they do so for the weights that only operators have been seen to read. Neither sees torch::save or
+/// const_data_ptr(), so call wait_for_parameters() before those.
+enum class Overlap : std::uint8_t { none, backward, full, automatic };
 
 /// What a GPU rank keeps in host memory: nothing, the optimizer's state, or all that its stage partitions.
 enum class Offload : std::uint8_t { none, optimizer, all };
@@ -50,7 +52,7 @@ struct Options {
   Offload offload = Offload::none;
   /// In stage 3, the device memory for whole weights. Zero chooses a size, and on the CPU no cache.
   std::int64_t cache_bytes = 0;
-  /// Files or a checkpoint, which rank 0 reads, to fill the model from. The model may be on the meta device.
+  /// Files or a checkpoint to fill the model from. The model may be on the meta device.
   std::filesystem::path weights{};
   /// Fills a tensor that is on the meta device and not in `weights`. It runs on rank 0, for one tensor at a
   /// time, with the random generators seeded for that tensor.

@@ -46,17 +46,27 @@ unsigned blocks_for(std::int64_t threads) {
 void check_launch(const char* kernel) {
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
     throw std::runtime_error(std::string("shardline's CUDA kernel ") + kernel +
-                             " did not launch: " + cudaGetErrorString(error));
+                             " did not launch: " + cudaGetErrorString(error) +
+                             (error == cudaErrorNoKernelImageForDevice
+                                  ? ". shardline was built for other cards. Build it afresh on this machine, "
+                                    "or with CUDAARCHS set to this card's architecture, such as 86."
+                                  : ""));
   }
 }
 
-/// N is 128 bits' worth where both pointers allow it, and 1 otherwise.
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads) pack_kernel(PackArgs args) {
+/// Elements in 128 bits.
+template <class T>
+constexpr int kPackWidth = 16 / sizeof(T);
+
+/// This thread's elements, as one vector where both pointers allow it.
+template <class T>
+__device__ void pack_elements(const PackArgs& args) {
+  constexpr int N = kPackWidth<T>;
   const std::int64_t begin = thread_index() * N;
   T* to = static_cast<T*>(args.to);
   const T* from = static_cast<const T*>(args.from);
-  if (begin + N <= args.count) {
+  const auto addresses = reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from);
+  if (addresses % 16 == 0 && begin + N <= args.count) {
     auto values = *reinterpret_cast<const Vector<T, N>*>(from + begin);
     if (args.add) {
       const auto old = *reinterpret_cast<const Vector<T, N>*>(to + begin);
@@ -75,6 +85,18 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(PackArgs args) {
       to[i] = args.add ? narrow<T>(widen(to[i]) + widen(from[i])) : from[i];
     }
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) pack_kernel(PackArgs args) {
+  pack_elements<T>(args);
+}
+
+/// A row of the grid for each tensor.
+template <class T>
+__global__ void __launch_bounds__(kThreads) pack_many_kernel(PackBatch batch) {
+  const PackArgs args = batch.each[blockIdx.y];
+  pack_elements<T>(args);
 }
 
 struct Merge {
@@ -353,17 +375,21 @@ void dequantize(const QuantizedArgs& args, cudaStream_t stream) {
 }
 
 void pack(const PackArgs& args, cudaStream_t stream) {
-  const auto addresses =
-      reinterpret_cast<std::uintptr_t>(args.to) | reinterpret_cast<std::uintptr_t>(args.from);
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
-    constexpr int kWidth = 16 / sizeof(T);
-    if (addresses % 16 == 0) {
-      const std::int64_t threads = (args.padded + kWidth - 1) / kWidth;
-      pack_kernel<T, kWidth><<<blocks_for(threads), kThreads, 0, stream>>>(args);
-    } else {
-      pack_kernel<T, 1><<<blocks_for(args.padded), kThreads, 0, stream>>>(args);
-    }
+    const unsigned blocks = blocks_for((args.padded + kPackWidth<T> - 1) / kPackWidth<T>);
+    pack_kernel<T><<<blocks, kThreads, 0, stream>>>(args);
+  });
+  check_launch("pack");
+}
+
+void pack_many(const PackBatch& batch, cudaStream_t stream) {
+  std::int64_t longest = 0;
+  for (int i = 0; i < batch.count; ++i) longest = std::max(longest, batch.each[i].padded);
+  with_type(batch.each[0].dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const dim3 grid(blocks_for((longest + kPackWidth<T> - 1) / kPackWidth<T>), batch.count);
+    pack_many_kernel<T><<<grid, kThreads, 0, stream>>>(batch);
   });
   check_launch("pack");
 }

@@ -9,7 +9,15 @@
 
 namespace shardline::kernels::cuda {
 
+/// Of one dtype. It is a kernel's argument, and those may have 4 kB.
+struct PackBatch {
+  static constexpr int kMost = 64;
+  int count = 0;
+  PackArgs each[kMost]{};  // NOLINT(modernize-avoid-c-arrays): std::array has no device code
+};
+
 void pack(const PackArgs& args, cudaStream_t stream);
+void pack_many(const PackBatch& batch, cudaStream_t stream);
 void accumulate(const AccumulateArgs& args, cudaStream_t stream);
 void fold(const FoldArgs& args, cudaStream_t stream);
 void decide(const DecideArgs& args, cudaStream_t stream);

@@ -20,13 +20,24 @@ T* aligned(T* address) {
   return address;
 }
 
-}  // namespace
-
-void pack(const PackArgs& args, cudaStream_t stream) {
-  const cards::Kernel use("pack", stream);
+void pack_with(const cards::Kernel& use, const PackArgs& args) {
   const std::int64_t size = size_of(args.dtype);
   cpu::pack({args.dtype, use(args.to, args.padded * size), use(args.from, args.count * size), args.count,
              args.padded, args.add});
+}
+
+}  // namespace
+
+void pack(const PackArgs& args, cudaStream_t stream) { pack_with(cards::Kernel("pack", stream), args); }
+
+void pack_many(const PackBatch& batch, cudaStream_t stream) {
+  const cards::Kernel use("pack", stream);
+  cards::require(batch.count > 0, cudaErrorInvalidConfiguration, "pack was launched with no blocks");
+  for (int i = 0; i < batch.count; ++i) {
+    PackArgs args = batch.each[i];
+    args.dtype = batch.each[0].dtype;
+    pack_with(use, args);
+  }
 }
 
 void accumulate(const AccumulateArgs& args, cudaStream_t stream) {

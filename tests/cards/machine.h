@@ -27,6 +27,8 @@ struct Counts {
   Counter copies;
   Counter mixed_copies;  ///< Of a range that lies on several cards.
   Counter host_waits;
+  Counter event_calls;  ///< That make, record, query or wait for an event on a stream.
+  Counter allocations;  ///< From the driver, of a card's memory or of pinned memory.
   Counter collectives;
   Counter unsafe_aborts;       ///< Of a communicator that another thread was inside.
   Counter connections;         ///< NCCL makes them, and allocates, at a collective's first use.

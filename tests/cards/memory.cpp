@@ -199,6 +199,7 @@ cudaError_t cudaMalloc(void** address, std::size_t bytes) {
     const int card = current_card();
     *address = nullptr;
     if (bytes == 0) return;
+    ++machine().counts.allocations;
     const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
     const std::size_t size = (bytes + page - 1) / page * page;
     const auto holding = hold({machine().serial++, card, static_cast<std::int64_t>(size)});
@@ -227,6 +228,7 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
   return runtime(__func__, [&] {
     const std::size_t size = std::max<std::size_t>(bytes, 1);
+    ++machine().counts.allocations;
     *address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(*address != MAP_FAILED, cudaErrorMemoryAllocation, "out of memory");
     pin(*address, size, true, {*address, [size](void* start) { ::munmap(start, size); }});

@@ -53,6 +53,7 @@ Point copy_of(const void* handle) {
 template <class Handle>
 cudaError_t create(const char* call, Handle* handle, int priority, bool timed) {
   return runtime(call, [&] {
+    machine().counts.event_calls += std::is_same_v<Handle, cudaEvent_t> ? 1 : 0;
     auto point = std::make_unique<Point>(current_card(), priority, timed);
     *handle = reinterpret_cast<Handle>(point.get());
     const std::scoped_lock lock(points().mutex);
@@ -80,7 +81,10 @@ cudaError_t synchronize(const char* call, const void* handle) {
 
 cudaError_t query(const char* call, const void* handle) {
   bool ready = true;
-  const cudaError_t code = runtime(call, [&] { ready = copy_of(handle).after.empty(); });
+  const cudaError_t code = runtime(call, [&] {
+    ++machine().counts.event_calls;
+    ready = copy_of(handle).after.empty();
+  });
   return ready ? code : cudaErrorNotReady;
 }
 
@@ -137,6 +141,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return runtime(__func__, [&] {
+    ++machine().counts.event_calls;
     const Pending more = copy_of(event).after;
     with_point(stream,
                [&](Point& point) { point.after.insert(point.after.end(), more.begin(), more.end()); });
@@ -165,6 +170,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) { return query(__func__, event); }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return runtime(__func__, [&] {
+    ++machine().counts.event_calls;
     const Point now = copy_of(stream);
     with_point(event, [&](Point& point) {
       require(point.card == now.card, cudaErrorInvalidResourceHandle,

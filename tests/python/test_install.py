@@ -61,6 +61,23 @@ def test_a_gpu_without_a_fitting_nvcc_stops_the_installation(tmp_path, gpus, cho
     assert ("torch is built for CUDA 13 but nvcc is CUDA 11" in " ".join(result.stderr.split())) == refused
 
 
+@pytest.mark.parametrize(
+    ("cards", "built"),
+    [
+        ("8.9\n8.6\n8.9", "86-real;89-real;89-virtual."),
+        ("", "80-real;90-real;90-virtual."),
+        ("12.0", "80-real;90-real;90-virtual."),
+    ],
+)
+def test_a_build_is_for_the_cards_that_are_there(tmp_path, cards, built):
+    for name, output in (("nvidia-smi", cards), ("nvcc", "sm_80\nsm_86\nsm_89\nsm_90")):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+        (tmp_path / name).chmod(0o755)
+    script = ["-DCMAKE_POLICY_DEFAULT_CMP0057=NEW", "-P", ROOT / "cmake/architectures.cmake"]
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert f"architectures {built}" in run("cmake", "-DCMAKE_CUDA_COMPILER=nvcc", *script, env=path).stdout
+
+
 def test_a_missing_framework_is_named_with_the_command_that_installs_it():
     program = """
 import sys, shardline

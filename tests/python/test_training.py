@@ -148,7 +148,7 @@ def test_the_users_gradient_hooks_still_see_real_gradients():
     torch.testing.assert_close(seen, [reference[2].weight.grad, reference[0].weight.grad])
 
 
-@pytest.mark.parametrize("overlap", ["backward", "full"])
+@pytest.mark.parametrize("overlap", ["auto", "full"])
 @on_ranks(2)
 def test_torch_compile_matches_one_process(overlap):
     graphs = []

@@ -19,6 +19,7 @@ from .._base.torch_internals import (
     before_calls,
     before_compiling,
     before_reading_storages,
+    before_unseen_reads,
     has_compiled,
     pass_higher_order_operators,
 )
@@ -57,7 +58,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         precision: Precision = "fp32",
         max_grad_norm: float | None = None,
         bucket_bytes: int | str | None = None,
-        overlap: Literal["none", "backward", "full"] = "backward",
+        overlap: Literal["none", "backward", "full", "auto"] = "auto",
         timeout: float | timedelta = 600,
         ignore: Iterable[str | nn.Module | Tensor] | None = (),
         audit_steps: int = 2,
@@ -321,6 +322,8 @@ def _wrap(
     if options.quantize != "none":
         _expect_compiled_code() if has_compiled() else before_compiling(_expect_compiled_code)
     world = _world.init()
+    if options.overlap in ("full", "auto") and optimizers and world.size > 1 and _core.SEES_POINTERS:
+        before_unseen_reads(_core.wait_for_gathers, _core.before_const_pointer)
     core = _core.Engine(adapter, optimizers, world._core, options)
     for module in model.modules():
         quantised.after_wrapping(module, world.device)

@@ -10,7 +10,7 @@ OPTIONS = {
     "stage": (2, 3, 1),
     "offload": (None, "optimizer", "all"),
     "cached": (False, True),
-    "overlap": ("backward", "full"),
+    "overlap": ("auto", "full"),
     "precision": ("fp32", "bf16", "autocast"),
     "optimizer": ("adamw", "sgd", "by slice", "by tensor", "adamw by tensor"),
     "tied": (False, True),
