@@ -27,7 +27,9 @@ def train(stage: str, tensors: int, steps: int) -> None:
     if stage != "none":
         bucket_bytes = sum(each.nbytes for each in model.parameters()) // BUCKETS
         optimizer = torch.optim.AdamW(model.parameters())
-        engine = shardline.ShardedEngine(model, optimizer, int(stage), max_grad_norm=1, bucket_bytes=bucket_bytes)
+        engine = shardline.ShardedEngine(
+            model, optimizer, int(stage), max_grad_norm=1, bucket_bytes=bucket_bytes
+        )
     for _ in range(steps):
         model(batch).sum().backward()
         model.zero_grad() if stage == "none" else engine.step()
@@ -45,7 +47,9 @@ def main() -> None:
     print("stage", "tensors", *KINDS, sep=" | ")
     for stage, tensors in itertools.product(ENGINES, TENSORS):
         short, long = (counts(stage, tensors, steps) for steps in (4, 6))
-        print(stage, tensors, *((b - a) // 4 for a, b in zip(short, long, strict=True)), sep=" | ", flush=True)
+        print(
+            stage, tensors, *((b - a) // 4 for a, b in zip(short, long, strict=True)), sep=" | ", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -78,18 +78,18 @@ def measure(trains: bool, options: dict[str, Any]) -> None:
 
     for _ in range(2):
         step(1)
-    for tokens in (512, 1024, 2048, 3072, 4096, 6144, 8192, 12288):
+    for tokens in (512, 1024, 2048, 3072, 4096, 6144, 8192) if options["offload"] == "all" else ():
         one, two = step(tokens), step(tokens, 2)
         # What a second micro-batch adds is forward and backward alone.
         copying, waiting = two.copy_ms - one.copy_ms, max(two.exposed_ms - one.exposed_ms, 0)
-        hidden = 1 - waiting / copying if options["offload"] == "all" else 1
+        hidden = 1 - waiting / copying
         print(f"  {tokens} tokens a micro-batch: {hidden:.0%} of its copies hidden", flush=True)
-        if hidden >= 0.9 and tokens >= 4096 * trains:
+        if hidden >= 0.9:
             break
-    for micro_batches in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
-        summary = step(tokens, micro_batches)
+    for micro_batches in (1, 2, 3, 4, 6, 8, 12, 16) if trains else ():
+        summary = step(8192, micro_batches)
         share = summary.exposed_ms / summary.step_ms
-        print(f"  {tokens * micro_batches} tokens a step: {share:.0%} of it waits", flush=True)
+        print(f"  {8192 * micro_batches} tokens a step: {share:.0%} of it waits", flush=True)
         if micro_batches == 1:
             print(*(f"    {advice}" for advice in summary.advice), sep="\n")
         if share <= 0.1:

@@ -46,7 +46,7 @@ void overlap_on_a_simulated_link(benchmark::State& state) {
   const double link_ms = backward_ms() * static_cast<double>(state.range(0)) / 100;
   std::map<std::string, Trainer> trainers;
   trainers.emplace("free", trainer_with(0, {}));
-  for (const Overlap overlap : {Overlap::none, Overlap::backward, Overlap::full}) {
+  for (const Overlap overlap : {Overlap::none, Overlap::backward, Overlap::automatic}) {
     trainers.emplace(name_of(overlap), trainer_with(link_ms, {.overlap = overlap}));
   }
   std::map<std::string, std::vector<Summary>> summaries;
@@ -62,7 +62,7 @@ void overlap_on_a_simulated_link(benchmark::State& state) {
     return summaries[name][summaries[name].size() / 2].*figure;
   };
   state.counters["reduce_hidden"] = median("backward", &Summary::reduce_overlap);
-  state.counters["all_hidden_when_full"] = median("full", &Summary::overlap);
+  state.counters["all_hidden_when_auto"] = median("auto", &Summary::overlap);
   state.counters["all_hidden_when_none"] = median("none", &Summary::overlap);
   for (const std::string name : {"none", "backward"}) {
     state.counters["exposed_over_growth_" + name] =

@@ -41,7 +41,8 @@ class SlowGroup final : public Group {
 /// Fetching weights and offloading take as long as they would on the link, which carries both ways at once.
 class SlowMapper final : public Mapper {
  public:
-  SlowMapper(double seconds_per_byte, bool offloaded) : seconds_per_byte_(seconds_per_byte), offloaded_(offloaded) {}
+  SlowMapper(double seconds_per_byte, bool offloaded)
+      : seconds_per_byte_(seconds_per_byte), offloaded_(offloaded) {}
 
   [[nodiscard]] std::int64_t granularity() const override { return fast_->granularity(); }
   Descriptor create(std::int64_t bytes) override { return fast_->create(bytes); }

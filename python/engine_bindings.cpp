@@ -120,7 +120,14 @@ void bind_engine(py::module_& m) {
         if (Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl())) watcher->before_raw_read();
       },
       WithoutGil());
-  m.def("wait_for_gathers", &PendingGathers::wait_everywhere, WithoutGil());
+  using Owner = PendingGathers::Owner;
+  m.def(
+      "wait_for_gathers",
+      [] { PendingGathers::tell_all([](Owner& each) { each.wait_for(PendingGathers::kAll); }); },
+      WithoutGil());
+  m.def(
+      "expect_unseen_code", [] { PendingGathers::tell_all([](Owner& each) { each.expect_unseen_code(); }); },
+      WithoutGil());
   m.def(
       "before_const_pointer",
       [](const at::Tensor& tensor) {

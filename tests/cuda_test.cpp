@@ -81,7 +81,9 @@ TEST_F(Cuda, AStepConnectsNothingStartsNoThreadAndCopiesFromOneOwnerAtATime) {
 TEST_F(Cuda, TheEnginesCallsToTheDriverDoNotGrowWithEachTensor) {
   on_ranks(2, On::native, [](const World& world) {
     const cards::Counts& counts = machine().counts;
-    const auto calls = [&] { return counts.kernels + counts.copies + counts.event_calls + counts.allocations; };
+    const auto calls = [&] {
+      return counts.kernels + counts.copies + counts.event_calls + counts.allocations;
+    };
     const auto beyond_the_model = [&](int stage, int layers) {
       const auto net = std::make_shared<Net>(layers);
       net->to(world.device());
@@ -109,8 +111,15 @@ TEST_F(Cuda, OffloadMovesTheBytesThatTheDocsSay) {
   for (const Case& each : {Case{{.precision = kNarrow, .offload = kState}, 1, 10, 10},
                            {{.precision = kNarrow, .offload = kState, .state_bits = 8}, 1, 3.125, 3.125},
                            {{.precision = kNarrow, .offload = kAll}, 3, 10 + 3 * 4, 10 + 3 * 4},
-                           {{.stage = 3, .precision = kNarrow, .offload = kAll, .cache_bytes = 1 << 30,
-                             .state_bits = 8, .gradient_bits = 16}, 2, 5.125 + 2 * 2 + 2 * 2, 5.125 + 2 * 2}}) {
+                           {{.stage = 3,
+                             .precision = kNarrow,
+                             .offload = kAll,
+                             .cache_bytes = 1 << 30,
+                             .state_bits = 8,
+                             .gradient_bits = 16},
+                            2,
+                            5.125 + 2 * 2 + 2 * 2,
+                            5.125 + 2 * 2}}) {
     on_ranks(2, On::native, [&](const World& world) {
       constexpr std::int64_t kSide = 256;
       const auto net = std::make_shared<Net>(8, 0, kSide);
@@ -130,7 +139,8 @@ TEST_F(Cuda, OffloadMovesTheBytesThatTheDocsSay) {
         return static_cast<double>(growth(world, read, step)) / count;
       };
       EXPECT_NEAR(per_parameter([&] { return moved[kHost][0] + moved[kHost][1]; }), each.up, 0.01 * each.up);
-      EXPECT_NEAR(per_parameter([&] { return moved[0][kHost] + moved[1][kHost]; }), each.down, 0.01 * each.down);
+      EXPECT_NEAR(per_parameter([&] { return moved[0][kHost] + moved[1][kHost]; }), each.down,
+                  0.01 * each.down);
     });
   }
 }

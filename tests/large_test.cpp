@@ -262,7 +262,8 @@ TEST(Cache, AStepFetchesLittleMoreThanTwiceTheModelAndNoKernelReadsAPeer) {
 TEST(Cache, WithRoomItFetchesOnceForAllMicroBatches) {
   on_ranks(2, On::sim, [](const World& world) {
     const auto net = tower();
-    NetEngine engine = wrap(net, world, {.stage = 3, .bucket_bytes = kLayerBytes, .cache_bytes = 32 * kLayerBytes});
+    NetEngine engine =
+        wrap(net, world, {.stage = 3, .bucket_bytes = kLayerBytes, .cache_bytes = 32 * kLayerBytes});
     train(engine, world.rank(), 0, 2);
     const auto step = [&] {
       for (int micro = 0; micro < 3; ++micro) engine.backward(engine.forward(batch({})));
@@ -284,7 +285,8 @@ TEST(Cache, AnExpertThatNoTokenChoseIsNotFetchedThoughItSharesABucket) {
         for (int e = 0; e < kExperts; ++e) {
           // Some models call an expert without tokens, and others skip it.
           const bool chosen = e == (at.rank + 5 * at.step) % kExperts;
-          if (chosen || e % 2 == 0) outputs.push_back(n.layer(1 + e, chosen ? hidden : hidden.narrow(0, 0, 0)));
+          if (chosen || e % 2 == 0)
+            outputs.push_back(n.layer(1 + e, chosen ? hidden : hidden.narrow(0, 0, 0)));
         }
         return loss_of(torch::cat(outputs));
       };
@@ -293,7 +295,8 @@ TEST(Cache, AnExpertThatNoTokenChoseIsNotFetchedThoughItSharesABucket) {
     loop.expect_matches_one_process(world);
     NetEngine engine = wrap(loop.model(), world, loop.options);
     train(engine, world.rank(), 0, 2);
-    const double fetched = engine.profile([&] { train(engine, world.rank(), 2, 6); }).summary().uploaded_bytes;
+    const double fetched =
+        engine.profile([&] { train(engine, world.rank(), 2, 6); }).summary().uploaded_bytes;
     EXPECT_NEAR(fetched / kLayerBytes, 1 + 1.0 * kWidth / kWide, 0.1);
   });
 }

@@ -51,6 +51,12 @@ TEST(Summary, AddsUpMadeUpSpans) {
   EXPECT_NE(s.table().find("bucket_bytes"), std::string::npos);
 }
 
+TEST(Summary, AGatherThatOutlastsTheProfileIsNeitherHiddenNorExposed) {
+  Recording recording;
+  recording.ranks = {{{step, 0, 100}, {update, 80, 100}, {wait, 85, 90}, {all_gather, 80, 150}}};
+  EXPECT_DOUBLE_EQ(summarize(recording).overlap, 15 / 20.0);
+}
+
 TEST(Summary, SaysHowManyMoreTokensWouldHideOrOutweighTheCopies) {
   Recording recording;
   recording.options.offload = shardline::Offload::all;

@@ -18,7 +18,9 @@ constexpr std::int64_t kFileWidth = 130;
 constexpr int kFileLayers = 12;
 constexpr double kFileBytes = kFileLayers * kFileWidth * (kFileWidth + 1) * 4;
 
-std::shared_ptr<Net> seeded_net(std::uint64_t seed) { return std::make_shared<Net>(kFileLayers, seed, kFileWidth); }
+std::shared_ptr<Net> seeded_net(std::uint64_t seed) {
+  return std::make_shared<Net>(kFileLayers, seed, kFileWidth);
+}
 
 double bytes_read_by(const std::function<void()>& work) {
   const auto so_far = [] {
@@ -46,16 +48,17 @@ TEST(StartUp, EachRankReadsItsOwnPartAndGetsWhatRankZeroWouldSend) {
   for (const On on : {On::native, On::sim}) {
     on_ranks(3, on, [&](const World& world) {
       wrap(seeded_net(1), world).export_weights(scratch / "model.safetensors");
-      for (Options options : {Options{.stage = 2, .precision = Precision::bf16},
-                              {.stage = 3},
-                              {.stage = 3, .precision = Precision::bf16, .offload = shardline::Offload::all},
-                              {.stage = 2, .quantize = shardline::Quantize::nf4},
-                              {.stage = 3, .precision = Precision::bf16, .quantize = shardline::Quantize::nf4}}) {
+      for (Options options :
+           {Options{.stage = 2, .precision = Precision::bf16},
+            {.stage = 3},
+            {.stage = 3, .precision = Precision::bf16, .offload = shardline::Offload::all},
+            {.stage = 2, .quantize = shardline::Quantize::nf4},
+            {.stage = 3, .precision = Precision::bf16, .quantize = shardline::Quantize::nf4}}) {
         options.bucket_bytes = 40'000;
         const auto expected = wrapped_weights(seeded_net(1), world, options, 6);
         options.weights = scratch / "model.safetensors";
-        const double bytes =
-            bytes_read_by([&] { expect_close(wrapped_weights(seeded_net(2), world, options, 6), expected, 0); });
+        const double bytes = bytes_read_by(
+            [&] { expect_close(wrapped_weights(seeded_net(2), world, options, 6), expected, 0); });
         EXPECT_NEAR(bytes / kFileBytes, options.stage == 3 ? 1.0 / 3 : 1, 0.1);
       }
     });
@@ -70,8 +73,9 @@ TEST(StartUp, ARankThatHasAnotherFileOrNoneInThatPlaceGetsRankZerosValues) {
     fs::current_path(world.rank() < 2 ? scratch / std::to_string(world.rank()) : scratch / "");
     for (const int stage : {2, 3}) {
       const Options options{.stage = stage, .weights = "/proc/self/cwd/model.safetensors"};
-      const double bytes = bytes_read_by(
-          [&] { expect_close(wrapped_weights(seeded_net(2), world, options, 6), weights_of(*seeded_net(0)), 0); });
+      const double bytes = bytes_read_by([&] {
+        expect_close(wrapped_weights(seeded_net(2), world, options, 6), weights_of(*seeded_net(0)), 0);
+      });
       EXPECT_NEAR(bytes / kFileBytes, world.rank() == 0 ? 1 : 0, 0.1);
     }
   });
@@ -82,7 +86,8 @@ TEST(ProgressLine, ShowsOnATerminalAloneAndOnlyOnceTheWorkIsLong) {
   write_file(scratch / "file", std::string(4000, 'x'));
   const auto shown = [&](bool on_terminal, double quiet_seconds) {
     std::array<int, 2> ends{};
-    EXPECT_EQ(on_terminal ? ::openpty(ends.data(), &ends[1], nullptr, nullptr, nullptr) : ::pipe(ends.data()), 0);
+    EXPECT_EQ(on_terminal ? ::openpty(ends.data(), &ends[1], nullptr, nullptr, nullptr) : ::pipe(ends.data()),
+              0);
     const shardline::Descriptor reader(ends[0]);
     {
       const shardline::Descriptor writer(ends[1]);
@@ -94,7 +99,8 @@ TEST(ProgressLine, ShowsOnATerminalAloneAndOnlyOnceTheWorkIsLong) {
     return all;
   };
   const std::string line = shown(true, 0);
-  EXPECT_TRUE(line.starts_with("\rshardline: reading: 1.0 kB of 4.0 kB (25 %)") && line.ends_with('\n')) << line;
+  EXPECT_TRUE(line.starts_with("\rshardline: reading: 1.0 kB of 4.0 kB (25 %)") && line.ends_with('\n'))
+      << line;
   EXPECT_EQ(shown(true, 3600), "");
   EXPECT_EQ(shown(false, 0), "");
 }

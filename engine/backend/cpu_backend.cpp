@@ -5,6 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <malloc.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "engine/backend/backends.h"
 #include "engine/backend/cpu_gemm.h"
@@ -33,6 +34,22 @@ class CpuKernels final : public Kernels {
     if (std::align(kHugePage, kHugePage, start, room) != nullptr) {
       ::madvise(start, room / kHugePage * kHugePage, MADV_HUGEPAGE);
     }
+    return view;
+  }
+
+  /// The kernel zeroes a page when it is first used, so writing zeros would only be a second pass.
+  [[nodiscard]] View zeros(DType dtype, std::int64_t count) override {
+    const View view = allocate(dtype, count);
+    const View bytes = view.as(DType::byte);
+    const auto page = static_cast<std::size_t>(::getpagesize());
+    void* start = view.data;
+    auto room = static_cast<std::size_t>(bytes.count);
+    if (std::align(page, page, start, room) == nullptr ||
+        ::madvise(start, room / page * page, MADV_DONTNEED) != 0)
+      return zero(view), view;
+    const auto tail = static_cast<std::int64_t>(room % page);
+    zero(bytes.part(0, bytes.count - static_cast<std::int64_t>(room)));
+    zero(bytes.part(bytes.count - tail, tail));
     return view;
   }
 

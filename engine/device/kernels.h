@@ -81,7 +81,7 @@ class Kernels {
 
   /// Memory for buckets and shards.
   [[nodiscard]] virtual View allocate(DType dtype, std::int64_t count) const;
-  [[nodiscard]] View zeros(DType dtype, std::int64_t count);
+  [[nodiscard]] virtual View zeros(DType dtype, std::int64_t count);
   /// Host memory that the device copies to and from without holding up the host.
   [[nodiscard]] virtual View allocate_pinned(std::int64_t bytes) const;
   /// Copies `values` into `to` without holding up the host.

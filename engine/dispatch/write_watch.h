@@ -35,7 +35,8 @@ class WriteWatch {
         tensor.storage_offset() != offset_ || lent_ || fixed_ == storage->resizable() ||
         (watcher != nullptr && watcher->holds_write()))
       return Sign::write;
-    const bool pointed_to = internals::pointer_taken(*storage) || (watcher != nullptr && watcher->was_pointed_to());
+    const bool pointed_to =
+        internals::pointer_taken(*storage) || (watcher != nullptr && watcher->was_pointed_to());
     return pointed_to ? Sign::pointer : Sign::none;
   }
 

@@ -162,7 +162,8 @@ void InitialValues::derive(const Item& derived, const Item& source,
       .read = [read, convert = std::move(convert)] { return convert(read()); }, .shared = is_shared(source)};
 }
 
-void InitialValues::fill(const at::Tensor& to, const Item& item, c10::IntArrayRef dim_order, std::int64_t first) {
+void InitialValues::fill(const at::Tensor& to, const Item& item, c10::IntArrayRef dim_order,
+                         std::int64_t first) {
   if (replaces(item) && reader_of(item).place && std::ranges::is_sorted(dim_order))
     return reader_of(item).place.value().read(first, to);
   to.copy_(flattened(of(item), dim_order).narrow(0, first, to.numel()));

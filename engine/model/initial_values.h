@@ -7,9 +7,9 @@
 
 namespace shardline {
 
-/// The values that the model's tensors start from: their own, a file's, or an initialiser's. Rank 0 has all of
-/// them, as any rank does with rank_local. The other ranks have those that share() has found in files that they
-/// see too. Each is made when wrapping asks for it, so only one tensor is held at a time.
+/// The values that the model's tensors start from: their own, a file's, or an initialiser's. Rank 0 has all
+/// of them, as any rank does with rank_local. The other ranks have those that share() has found in files that
+/// they see too. Each is made when wrapping asks for it, so only one tensor is held at a time.
 class InitialValues {
  public:
   struct Reader {
@@ -29,6 +29,10 @@ class InitialValues {
   void share(const Inventory& inventory, const Team& team, const Call& call);
   /// The same answer on all ranks.
   [[nodiscard]] bool is_shared(const Item& item) const { return replaces(item) && reader_of(item).shared; }
+  /// Whether a file holds the item in the dtype that it will have, so that nothing is rounded.
+  [[nodiscard]] bool is_exact(const Item& item) const {
+    return is_shared(item) && reader_of(item).place && reader_of(item).place.value().dtype == item.dtype;
+  }
   /// The size of the shared tensors in their files.
   [[nodiscard]] std::int64_t shared_bytes() const { return shared_bytes_; }
 

@@ -262,7 +262,8 @@ ModelTensors Inventory::tensors(bool guesses) const {
       const std::optional<DType> dtype = kernel_dtype(item.dtype);
       const std::size_t layer = layer_of(item.name);
       if (dtype && item.tensor.requires_grad()) {
-        all.trained.push_back({.count = item.tensor.numel(), .dtype = *dtype, .local = item.local, .layer = layer});
+        all.trained.push_back(
+            {.count = item.tensor.numel(), .dtype = *dtype, .local = item.local, .layer = layer});
       } else if (dtype && (item.packing || (guesses && suits_packing(item.name, item.tensor.sizes())))) {
         all.packable.push_back({.count = item.tensor.numel(), .dtype = *dtype, .layer = layer});
       } else {

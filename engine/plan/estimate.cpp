@@ -24,7 +24,8 @@ TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format) {
 }
 
 std::size_t layer_of(std::string_view name) {
-  for (std::size_t begin = 0, end = 0; (end = name.find('.', begin)) != std::string_view::npos; begin = end + 1) {
+  for (std::size_t begin = 0, end = 0; (end = name.find('.', begin)) != std::string_view::npos;
+       begin = end + 1) {
     if (end > begin && name.find_first_not_of("0123456789", begin) == end)
       return std::hash<std::string_view>()(name.substr(0, end));
   }

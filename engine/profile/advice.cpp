@@ -8,8 +8,8 @@
 namespace shardline {
 namespace {
 
-/// Copies in forward and backward can hide behind them. Those of the update have nothing to hide behind, since
-/// the update needs the norm of all gradients, and the next forward needs the update.
+/// Copies in forward and backward can hide behind them. Those of the update have nothing to hide behind,
+/// since the update needs the norm of all gradients, and the next forward needs the update.
 void advise_on_copies(const Summary& s, const Recording& recording, std::vector<std::string>& advice) {
   std::vector<Span> spans = recording.ranks[recording.rank];
   std::ranges::stable_sort(spans, {}, &Span::begin);
@@ -27,22 +27,24 @@ void advise_on_copies(const Summary& s, const Recording& recording, std::vector<
     if (span.kind == SpanKind::wait) phase->waiting += ms;
     if (span.kind == SpanKind::upload) phase->uploading += ms;
   }
-  if (passes.waiting > passes.uploading / 10) {
+  if (passes.waiting > std::max(passes.uploading, s.step_ms / 2) / 10) {
     // Forward has a third of the compute, and half of the fetches.
     const double factor = std::max(1.1, 1.5 * passes.uploading / s.compute_ms);
-    advice.push_back(text(
-        "Forward and backward wait {:.1f} ms a step for copies. Micro-batches with about {:.1f} times the tokens "
-        "would hide nine tenths of them. Or {}.",
-        passes.waiting, factor,
-        recording.options.offload == Offload::none ? "raise cache_bytes, or use stage=2 if the weights fit"
-                                                   : "raise cache_bytes, pack frozen weights, or offload less"));
+    advice.push_back(
+        text("Forward and backward wait {:.1f} ms a step for copies. Micro-batches with about {:.1f} times "
+             "the tokens "
+             "would hide nine tenths of them. Or {}.",
+             passes.waiting, factor,
+             recording.options.offload == Offload::none
+                 ? "raise cache_bytes, or use stage=2 if the weights fit"
+                 : "raise cache_bytes, pack frozen weights, or offload less"));
   }
   if (recording.options.offload != Offload::none && update.waiting > s.step_ms / 10) {
-    advice.push_back(
-        text("The update waits {:.1f} ms a step for offloaded state, which no compute can hide. With {:.1f} times "
-             "the micro-batches in each step, that would be a tenth of it.{}",
-             update.waiting, 9 * update.waiting / (s.step_ms - update.waiting),
-             recording.options.state_bits == 8 ? "" : " state_bits=8 moves less."));
+    advice.push_back(text(
+        "The update waits {:.1f} ms a step for offloaded state, which no compute can hide. With {:.1f} times "
+        "the micro-batches in each step, that would be a tenth of it.{}",
+        update.waiting, 9 * update.waiting / (s.step_ms - update.waiting),
+        recording.options.state_bits == 8 ? "" : " state_bits=8 moves less."));
   }
 }
 
@@ -93,10 +95,11 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   }
   const bool waits = options.overlap == Overlap::backward || !recording.reason_to_wait.empty();
   if (waits && gather_ms > s.exposed_ms / 3) {
-    advice.push_back(text(
-        "The gather takes {:.1f} ms, with only the update to hide behind{}. overlap=\"full\" runs it under the "
-        "next forward.",
-        gather_ms, recording.reason_to_wait.empty() ? "" : ", since " + recording.reason_to_wait));
+    advice.push_back(
+        text("The gather takes {:.1f} ms, with only the update to hide behind{}. overlap=\"full\" runs it "
+             "under the "
+             "next forward.",
+             gather_ms, recording.reason_to_wait.empty() ? "" : ", since " + recording.reason_to_wait));
   }
   if (s.copy_ms * (1 - s.copy_overlap) > s.exposed_ms / 3) advise_on_copies(s, recording, advice);
   if (reduces > 1.5 * buckets) {
@@ -105,7 +108,7 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
         sharding_of(options.stage).gradients ? "If memory allows, stage=1 with backward(loss, last=False)"
                                              : "backward(loss, last=False) on all but the last micro-batch"));
   }
-  if (buckets < 4) {
+  if (buckets < 4 && s.communication_ms > s.exposed_ms / 3) {
     advice.push_back(text("With {} buckets, little can leave before backward ends. Try bucket_bytes={}.",
                           s.buckets.size(), options.bucket_bytes / 4));
   } else if (buckets > 64 && s.wire_ms / (reduces + buckets) < 0.1) {

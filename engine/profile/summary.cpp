@@ -108,6 +108,10 @@ Summary summarize(const Recording& recording) {
   double reducing_hidden = 0;
   double bytes = 0;
   double copying_hidden = 0;
+  // The last step's gathers go on after the profile, which cannot tell what runs beside them there.
+  double beyond = 0;
+  double last_end = s.steps > 0 ? -HUGE_VAL : HUGE_VAL;
+  for (const Span& span : spans) last_end = is_step(span.kind) ? std::max(last_end, span.end) : last_end;
   for (const Span& span : spans) {
     if (!is_communication(span.kind)) continue;
     const double length = (span.end - span.begin) * per_step;
@@ -115,6 +119,8 @@ Summary summarize(const Recording& recording) {
     const double covered = engaged.within(span.begin, span.end) * per_step - exposed;
     (is_copy(span.kind) ? s.copy_ms : s.communication_ms) += length;
     (is_copy(span.kind) ? copying_hidden : hidden) += covered;
+    if (span.kind == SpanKind::all_gather)
+      beyond += std::max(0.0, span.end - std::max(span.begin, last_end)) * per_step;
     double& copied = span.kind == SpanKind::upload ? s.uploaded_bytes : s.downloaded_bytes;
     (is_copy(span.kind) ? copied : bytes) += static_cast<double>(span.bytes) * per_step;
     if (span.kind == SpanKind::reduce_scatter) {
@@ -126,7 +132,7 @@ Summary summarize(const Recording& recording) {
       s.buckets.at(span.bucket).exposed_ms += exposed;
     }
   }
-  s.overlap = share(hidden, s.communication_ms);
+  s.overlap = share(hidden, s.communication_ms - beyond);
   s.reduce_overlap = share(reducing_hidden, reducing);
   s.copy_overlap = share(copying_hidden, s.copy_ms);
   const Comparison all = compare_ranks(recording);

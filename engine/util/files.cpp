@@ -90,8 +90,8 @@ std::string File::read(std::int64_t offset, std::int64_t count) const {
 std::string File::identity() const {
   struct stat status{};
   if (::fstat(fd_.get(), &status) != 0) throw FileError::from_errno(path_, "read");
-  return text("{} {} {}.{} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
-              status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+  return text("{} {} {}.{} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec,
+              status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
 fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }

@@ -12,7 +12,8 @@ thread_local ProgressLine* current_line = nullptr;
 
 }  // namespace
 
-ProgressLine::ProgressLine(bool shown, std::string work, std::int64_t total, int descriptor, double quiet_seconds)
+ProgressLine::ProgressLine(bool shown, std::string work, std::int64_t total, int descriptor,
+                           double quiet_seconds)
     : work_(std::move(work)),
       total_(total),
       descriptor_(descriptor),
@@ -37,9 +38,10 @@ void ProgressLine::draw(std::string_view end) {
   const auto done = static_cast<double>(done_);
   const auto total = static_cast<double>(total_);
   const double now = seconds_now();
-  const std::string share = end.empty() && done <= total ? text(" of {} ({:.0f} %)", bytes_text(total), 100 * done / total) : "";
-  const std::string line =
-      text("\rshardline: {}: {}{}, {}/s\x1b[K{}", work_, bytes_text(done), share, bytes_text(done / (now - began_)), end);
+  const std::string share =
+      end.empty() && done <= total ? text(" of {} ({:.0f} %)", bytes_text(total), 100 * done / total) : "";
+  const std::string line = text("\rshardline: {}: {}{}, {}/s\x1b[K{}", work_, bytes_text(done), share,
+                                bytes_text(done / (now - began_)), end);
   drawn_ = ::write(descriptor_, line.data(), line.size()) > 0;
   due_ = now + kSecondsBetween;
 }

@@ -1,5 +1,7 @@
 #include "engine/weights/gathered_weight.h"
 
+#include <mutex>
+
 namespace shardline {
 namespace {
 
@@ -16,46 +18,46 @@ AllGathers& all_gathers() {
 
 }  // namespace
 
-std::shared_ptr<PendingGathers> PendingGathers::make(std::function<void(int)> wait) {
+std::shared_ptr<PendingGathers> PendingGathers::make(Owner& owner) {
   auto gathers = std::make_shared<PendingGathers>();
-  gathers->wait_ = std::move(wait);
+  gathers->owner_ = &owner;
   AllGathers& all = all_gathers();
   const std::scoped_lock lock(all.mutex);
+  all.process = {};
   std::erase_if(all.each, [](const auto& earlier) { return earlier.expired(); });
   all.each.push_back(gathers);
   return gathers;
 }
 
-void PendingGathers::wait_everywhere() {
+void PendingGathers::tell_all(c10::function_ref<void(Owner&)> news) {
   AllGathers& all = all_gathers();
-  std::unique_lock lock(all.mutex, std::defer_lock);
-  // A forked child may have the lock from a thread that it lacks.
-  if (!all.process.inherited()) lock.lock();
-  if (!lock && !lock.try_lock()) return;
+  if (all.process.inherited()) return;
+  std::unique_lock lock(all.mutex);
   const auto each = all.each;
   lock.unlock();
   for (const auto& weak : each) {
-    if (const auto gathers = weak.lock()) gathers->wait(kAll);
+    if (const auto gathers = weak.lock()) gathers->tell(news);
   }
 }
 
-void PendingGathers::wait(int parameter) {
-  if (!under_way_ || process_.inherited()) return;
-  const std::scoped_lock lock(mutex_);
-  if (wait_) wait_(parameter);
+void PendingGathers::tell(c10::function_ref<void(Owner&)> news) {
+  if (process_.inherited()) return;
+  const std::shared_lock lock(mutex_);
+  if (owner_ != nullptr) news(*owner_);
 }
 
 void PendingGathers::close() {
-  under_way_ = false;
   const std::scoped_lock lock(mutex_);
-  wait_ = nullptr;
+  owner_ = nullptr;
 }
 
 std::shared_ptr<void> GatheredWeight::before_use(const Use& use) {
-  if (internals::is_in_forward(use.tensor)) read_ = true;
-  // A graph's replays pass no operator.
-  if (internals::is_capturing(use.tensor.device())) address_known_ = true;
-  gathers_->wait(parameter_);
+  const bool in_forward = internals::is_in_forward(use.tensor);
+  if (in_forward) read_ = true;
+  gathers_->tell([&](PendingGathers::Owner& owner) {
+    owner.wait_for(parameter_);
+    if (in_forward) owner.note_forward();
+  });
   // Torch reports one pointer. If the operator takes it, the watch must start again.
   return {nullptr, [storage = use.tensor.storage()](void* /*nothing*/) {
             c10::StorageImpl& memory = *storage.unsafeGetStorageImpl();
@@ -73,11 +75,13 @@ void GatheredWeight::before_pointer() {
   before_raw_read();
 }
 
-void GatheredWeight::before_raw_read() { gathers_->wait(parameter_); }
+void GatheredWeight::before_raw_read() {
+  gathers_->tell([&](PendingGathers::Owner& owner) { owner.wait_for(parameter_); });
+}
 
 const char* GatheredWeight::way_around(const at::Tensor& parameter) const {
-  if (address_known_) return "has had its address taken, as by compiled code, a CUDA graph or torch.save";
-  if (read_unseen_) return "is read by a kernel that is no operator";
+  if (address_known_) return "has had its address taken, as by a Triton kernel or torch.save";
+  if (has_had_gradient_ && !read_) return "is read by a kernel that is no operator";
   const c10::Storage& storage = parameter.storage();
   if (internals::holders_of(storage) > 1 || internals::is_held_by_python(storage))
     return "shares its memory with another tensor or array, such as one of a state_dict()";

@@ -1,7 +1,7 @@
 // Lets the gathers of a step go on under the next forward.
 #pragma once
 
-#include <mutex>
+#include <shared_mutex>
 
 #include "engine/dispatch/dispatch.h"
 #include "engine/util/process_mark.h"
@@ -13,22 +13,31 @@ class PendingGathers {
  public:
   static constexpr int kAll = -1;
 
-  /// `wait` orders the caller's stream after the gathers of one parameter, or of kAll.
-  static std::shared_ptr<PendingGathers> make(std::function<void(int parameter)> wait);
-  /// For a read that no watcher sees. Covers every engine of the process.
-  static void wait_everywhere();
+  /// The store that has launched them.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    /// Orders the caller's stream after the gathers of one parameter, or of kAll.
+    virtual void wait_for(int parameter) = 0;
+    /// An operator of a forward is about to read a parameter.
+    virtual void note_forward() = 0;
+    /// Code that reads weights without operators is about to be made, as by a compiler or a graph capture.
+    virtual void expect_unseen_code() = 0;
+  };
 
-  void set_under_way(bool under_way) { under_way_ = under_way; }
-  /// Any thread may call it.
-  void wait(int parameter);
-  /// For an engine that ends.
+  static std::shared_ptr<PendingGathers> make(Owner& owner);
+  /// Calls tell() for every engine of the process.
+  static void tell_all(c10::function_ref<void(Owner&)> news);
+  /// Any thread may call it. It does nothing once the owner has gone, or in a forked child.
+  void tell(c10::function_ref<void(Owner&)> news);
   void close();
 
  private:
-  std::atomic<bool> under_way_ = false;
   ProcessMark process_;
-  std::mutex mutex_;
-  std::function<void(int)> wait_;
+  /// Shared while the owner is told. A wait may run a signal handler, or need Python's lock from a thread
+  /// that reads a weight too.
+  std::shared_mutex mutex_;
+  Owner* owner_ = nullptr;
 };
 
 /// Makes each use of one parameter wait for its gathers, and looks for signs of uses that it cannot see.
@@ -43,10 +52,11 @@ class GatheredWeight final : public Watcher {
   void before_raw_read() override;
   [[nodiscard]] bool was_pointed_to() const override { return pointed_to_; }
 
+  /// Whether an operator of a forward has ever read it.
+  [[nodiscard]] bool was_read() const { return read_; }
   /// Autograd has a gradient for the parameter.
-  void note_gradient() { read_unseen_ = !read_; }
-  /// Forgets the uses so far, but not the pointers that they may have kept.
-  void next_step() { read_ = pointed_to_ = false; }
+  void note_gradient() { has_had_gradient_ = true; }
+  void next_step() { pointed_to_ = false; }
   /// How the memory of `parameter` might be read without a wait, as the rest of a sentence. Null if nothing
   /// suggests that.
   [[nodiscard]] const char* way_around(const at::Tensor& parameter) const;
@@ -54,9 +64,9 @@ class GatheredWeight final : public Watcher {
  private:
   std::shared_ptr<PendingGathers> gathers_;
   int parameter_;
-  std::atomic<bool> read_ = false;         ///< By an operator of a forward.
-  std::atomic<bool> read_unseen_ = false;  ///< It last got a gradient without that.
-  std::atomic<bool> pointed_to_ = false;   ///< By an operator, which keeps no pointer.
+  std::atomic<bool> read_ = false;
+  std::atomic<bool> has_had_gradient_ = false;
+  std::atomic<bool> pointed_to_ = false;  ///< By an operator, which keeps no pointer.
   std::atomic<bool> address_known_ = false;
 };
 

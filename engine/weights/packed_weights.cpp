@@ -75,18 +75,21 @@ std::vector<Item> PackedWeights::take(std::vector<Item>& unmanaged, InitialValue
     model.tensor.mutable_grad().reset();
     // Binding frees the tensor's own values, which rank 0 may still have to pack.
     const bool binds_later = partition_.team.rank() == 0 && !initial.is_shared(model);
-    if (binds_later || initial.is_shared(model)) initial.derive(item, model, [model, weight, binds_later, dtype = model.tensor.scalar_type(),
-                                 &kernels = partition_.kernels](const at::Tensor& values) {
-      at::Tensor bytes = values.is_same(model.tensor) ? earlier_bytes(model) : at::Tensor();
-      if (!bytes.defined()) {
-        // From the model's own dtype and not the precision's, so that every way to an engine gives the same
-        // bytes.
-        bytes = packed(kernels, values.to(dtype), model.packing);
-        if (!has_finite_scales(bytes, model.packing.format, values.numel())) throw not_finite(model.name);
-      }
-      if (binds_later) weight->bind(model.tensor);
-      return bytes;
-    });
+    if (binds_later || initial.is_shared(model))
+      initial.derive(item, model,
+                     [model, weight, binds_later, dtype = model.tensor.scalar_type(),
+                      &kernels = partition_.kernels](const at::Tensor& values) {
+                       at::Tensor bytes = values.is_same(model.tensor) ? earlier_bytes(model) : at::Tensor();
+                       if (!bytes.defined()) {
+                         // From the model's own dtype and not the precision's, so that every way to an engine
+                         // gives the same bytes.
+                         bytes = packed(kernels, values.to(dtype), model.packing);
+                         if (!has_finite_scales(bytes, model.packing.format, values.numel()))
+                           throw not_finite(model.name);
+                       }
+                       if (binds_later) weight->bind(model.tensor);
+                       return bytes;
+                     });
     if (!binds_later) weight->bind(model.tensor);
   }
   return taken;

@@ -20,7 +20,10 @@ void fill_bucket(const ParameterStore::Parts& parts, int bucket, const View& to,
   const std::int64_t first = reads_own ? own : 0;
   const std::int64_t count = reads_own ? to.count : layout.size;
   // The values stay in fp32 where the master needs more bits than the working copy has.
-  const bool rounds = kernels::residual_size_of(layout.dtype) > 0 && table.trainable(bucket);
+  const bool rounds = kernels::residual_size_of(layout.dtype) > 0 && table.trainable(bucket) &&
+                      !std::ranges::all_of(layout.slices, [&](const Slice& slice) {
+                        return initial.is_exact(table[slice.parameter]);
+                      });
   // Part of a GPU's shared bucket may begin in a neighbour's page.
   const bool in_place =
       !rounds && count == to.count && !to.offloaded && (count == layout.size || kernels.device().is_cpu());

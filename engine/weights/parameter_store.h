@@ -71,6 +71,6 @@ std::unique_ptr<ParameterStore> partitioned_parameters(const ParameterStore::Par
 /// Collective. `to` receives this rank's part of a bucket's initial values. The rank reads them itself if all
 /// ranks can, and otherwise gets rank 0's.
 void fill_bucket(const ParameterStore::Parts& parts, int bucket, const View& to, InitialValues& initial,
-                      const ParameterStore::KeepMaster& keep_master);
+                 const ParameterStore::KeepMaster& keep_master);
 
 }  // namespace shardline

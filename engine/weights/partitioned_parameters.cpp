@@ -204,8 +204,7 @@ class PartitionedParameters final : public ParameterStore {
     return static_cast<int>(blocks_.size()) - 1;
   }
 
-  [[nodiscard]] std::shared_ptr<SharedWeight> weight_at(int block, std::int64_t offset,
-                                                        const Item& item) {
+  [[nodiscard]] std::shared_ptr<SharedWeight> weight_at(int block, std::int64_t offset, const Item& item) {
     sizes_.push_back({.count = item.bytes(), .dtype = DType::byte, .layer = layer_of(item.name)});
     return std::make_shared<SharedWeight>(services_, block, offset,
                                           blocks_[block].readable.part(offset, item.bytes()));
@@ -238,8 +237,8 @@ class PartitionedParameters final : public ParameterStore {
     return weight;
   }
 
-  /// The ranks of a host divide the tensors between them, since packing needs a whole one, and each writes its
-  /// tensors wherever they lie. None waits for another.
+  /// The ranks of a host divide the tensors between them, since packing needs a whole one, and each writes
+  /// its tensors wherever they lie. None waits for another.
   void read_frozen(const std::vector<Item>& items, InitialValues& initial) {
     std::vector<std::int64_t> elements(parts_.topology.sharers.size());
     for (std::size_t f = 0; f < items.size(); ++f) {
@@ -259,8 +258,10 @@ class PartitionedParameters final : public ParameterStore {
     // The model reads what the peers have written.
     comm_.fence();
     largest_bucket_ = std::max(largest_bucket_, plan.bucket_bytes());
-    capacity_ = parts_.options.cache_bytes > 0 ? parts_.options.cache_bytes
-                                               : default_cache_bytes(std::max(largest_block_, largest_unit_bytes(sizes_)), largest_bucket_);
+    capacity_ =
+        parts_.options.cache_bytes > 0
+            ? parts_.options.cache_bytes
+            : default_cache_bytes(std::max(largest_block_, largest_unit_bytes(sizes_)), largest_bucket_);
     if (cache_) cache_->set_capacity(capacity_);
   }
 

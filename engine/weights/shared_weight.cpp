@@ -53,7 +53,8 @@ std::shared_ptr<void> SharedWeight::before_use(const Use& use) {
   const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
   if (use.writes) make_private();
   if (private_.defined() || services_->cache == nullptr || use.beside_empty) return nullptr;
-  if (auto entry = services_->cache->acquire(block_, {offset_, offset_ + shared_.count})) cached_ = std::move(entry);
+  if (auto entry = services_->cache->acquire(block_, {offset_, offset_ + shared_.count}))
+    cached_ = std::move(entry);
   ++readers_;
   repoint();
   return {nullptr, [self = shared_from_this()](void* /*nothing*/) {

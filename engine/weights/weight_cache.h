@@ -29,7 +29,8 @@ class WeightCache {
   [[nodiscard]] std::int64_t held_bytes() const { return std::min(capacity_, all_bytes_); }
 
   /// The block's copy, with later compute ordered after the fetch of the weight at `bytes`. It is not evicted
-  /// while the result lives. Null if there is no room for it, while the cache is paused, and in a graph capture.
+  /// while the result lives. Null if there is no room for it, while the cache is paused, and in a graph
+  /// capture.
   std::shared_ptr<const View> acquire(int block, kernels::Interval bytes);
 
   /// Orders later compute after all fetches, and starts no more.
@@ -58,7 +59,8 @@ class WeightCache {
   };
 
   [[nodiscard]] bool is_expected(const Weight& weight) const;
-  /// Evicts blocks that are needed later than in `distance` uses, if that makes room, and gives `block` memory.
+  /// Evicts blocks that are needed later than in `distance` uses, if that makes room, and gives `block`
+  /// memory.
   bool admit(int block, std::size_t distance);
   /// Starts to copy the expected weights that the block's entry lacks.
   void fetch(int block);

@@ -4,13 +4,13 @@
 namespace shardline {
 namespace {
 
-bool overlaps_forward(const ParameterStore::Parts& parts) {
-  const Overlap overlap = parts.options.overlap;
-  return overlap == Overlap::full ||
-         (overlap == Overlap::automatic && internals::sees_pointers() && parts.comm.team().size() > 1);
+Overlap possible_overlap(const ParameterStore::Parts& parts) {
+  const bool can_choose = internals::sees_pointers() && parts.comm.team().size() > 1;
+  return parts.options.overlap == Overlap::automatic && !can_choose ? Overlap::backward
+                                                                    : parts.options.overlap;
 }
 
-class WholeParameters final : public ParameterStore {
+class WholeParameters final : public ParameterStore, PendingGathers::Owner {
  public:
   explicit WholeParameters(const Parts& parts)
       : parts_(parts),
@@ -18,7 +18,8 @@ class WholeParameters final : public ParameterStore {
         plan_(table_.plan()),
         kernels_(*parts.device.kernels),
         comm_(parts.comm),
-        gathers_(PendingGathers::make([this](int parameter) { wait_for(parameter); })) {}
+        overlap_(possible_overlap(parts)),
+        gathers_(PendingGathers::make(*this)) {}
 
   ~WholeParameters() override {
     comm_.drain();
@@ -66,24 +67,30 @@ class WholeParameters final : public ParameterStore {
   }
 
   void wait_for_all() override {
-    wait_for(PendingGathers::kAll);
-    gathers_->set_under_way(false);
-    latest_ = nullptr;
+    // Whatever follows may read any parameter. The lane runs in order, so the last gather stands for all.
+    if (latest_ != nullptr) comm_.wait(*latest_);
+    pending_ = latest_ = nullptr;
   }
 
   void wait_as_needed() override {
-    if (latest_ == nullptr || !overlaps_forward(parts_)) return wait_for_all();
-    gathers_->set_under_way(true);
+    pending_ = latest_;
+    if (overlap_ == Overlap::full) return;
+    if (overlap_ != Overlap::automatic) return wait_for_all();
     reason_.clear();
-    for (int p = 0; p < table_.count() && parts_.options.overlap == Overlap::automatic; ++p) {
+    for (int p = 0; p < table_.count(); ++p) {
+      set_hooked(p, true);
       const char* way = table_[p].local ? nullptr : flat_[p].watcher->way_around(table_[p].tensor);
       if (way == nullptr) continue;
-      gathers_->wait(p);
+      wait_for(p);
       if (reason_.empty()) reason_ = table_[p].name + " " + way;
     }
+    all_hooked_ = true;
   }
 
-  [[nodiscard]] std::string reason_to_wait() const override { return reason_; }
+  [[nodiscard]] std::string reason_to_wait() const override {
+    const bool gave_up = overlap_ != possible_overlap(parts_);
+    return gave_up ? "this process compiles code or captures graphs" : reason_;
+  }
   void note_gradient(int p) override { flat_[p].watcher->note_gradient(); }
 
   [[nodiscard]] bool is_bound(int p) const override {
@@ -114,14 +121,35 @@ class WholeParameters final : public ParameterStore {
   };
 
   /// What follows reads buckets that their gathers may still be writing.
-  void wait_for(int parameter) {
+  void wait_for(int parameter) override {
+    Event* latest = pending_;
     // A capture runs nothing and may not wait for other work, so torch synchronises the device before it.
-    if (internals::is_capturing(kernels_.device())) return;
-    if (parameter != PendingGathers::kAll) {
-      for (const SliceIndex at : plan_.slices_of(parameter)) comm_.wait(*gathered_[at.bucket]);
-    } else if (Event* latest = latest_) {
-      comm_.wait(*latest);  // the lane runs in order, so the last gather stands for all
-    }
+    if (latest == nullptr || internals::is_capturing(kernels_.device())) return;
+    if (parameter == PendingGathers::kAll) return comm_.wait(*latest);
+    for (const SliceIndex at : plan_.slices_of(parameter)) comm_.wait(*gathered_[at.bucket]);
+  }
+
+  /// The hook costs the host a few microseconds for each operator. That matters only while the device keeps
+  /// up with the host, and then the gathers end early in forward.
+  void note_forward() override {
+    if (overlap_ != Overlap::automatic) return;
+    if (internals::is_capturing(kernels_.device())) return expect_unseen_code();
+    if (Event* latest = pending_; !all_hooked_ || (latest != nullptr && !latest->done())) return;
+    all_hooked_ = false;
+    for (int p = 0; p < table_.count(); ++p) set_hooked(p, !flat_[p].watcher->was_read());
+  }
+
+  void expect_unseen_code() override {
+    if (overlap_ != Overlap::automatic) return;
+    overlap_ = Overlap::backward;
+    wait_for(PendingGathers::kAll);
+    for (int p = 0; p < std::ssize(flat_); ++p) set_hooked(p, false);
+  }
+
+  /// Leaves a parameter alone that has other memory by now, such as a newer engine's.
+  void set_hooked(int p, bool hooked) const {
+    const at::Tensor& tensor = table_[p].tensor;
+    if (flat_[p].watcher && watcher_of(tensor) == flat_[p].watcher.get()) set_watched(tensor, hooked);
   }
 
   [[nodiscard]] View bucket(int b) const {
@@ -137,8 +165,9 @@ class WholeParameters final : public ParameterStore {
     flat_[p].storage = storage.getWeakStorageImpl();
     set_data(parameter.tensor,
              tensor_over(std::move(storage), parameter.dtype, parameter.sizes, parameter.strides));
-    // The key stays, since views inherit it only when they are made, and Dynamo compiles again if it changes.
-    set_watched(parameter.tensor, overlaps_forward(parts_));
+    // With Overlap::full the key stays, since views inherit it only when they are made, and Dynamo compiles
+    // again if it changes.
+    set_watched(parameter.tensor, overlap_ == Overlap::full || overlap_ == Overlap::automatic);
   }
 
   Parts parts_;
@@ -149,9 +178,12 @@ class WholeParameters final : public ParameterStore {
   std::vector<View> blocks_;
   std::vector<Flat> flat_;
   std::vector<std::unique_ptr<Event>> gathered_;
-  std::atomic<Event*> latest_ = nullptr;
-  std::shared_ptr<PendingGathers> gathers_;
+  Event* latest_ = nullptr;
+  std::atomic<Event*> pending_ = nullptr;  ///< The same once the step has ended, for any thread.
+  std::atomic<Overlap> overlap_;
+  std::atomic<bool> all_hooked_ = false;
   std::string reason_;
+  std::shared_ptr<PendingGathers> gathers_;
 };
 
 }  // namespace

@@ -18,8 +18,8 @@ namespace shardline {
 enum class Precision : std::uint8_t { fp32, bf16, fp16 };
 
 /// What communication may run under. With `full` the gathers go on under the next forward. With `automatic`
-/// they do so for the weights that only operators have been seen to read. Neither sees torch::save or
-/// const_data_ptr(), so call wait_for_parameters() before those.
+/// they do so for the weights that only operators have been seen to read. In C++ neither sees
+/// torch::save, const_data_ptr() or a graph's replay, so call wait_for_parameters() before those.
 enum class Overlap : std::uint8_t { none, backward, full, automatic };
 
 /// What a GPU rank keeps in host memory: nothing, the optimizer's state, or all that its stage partitions.

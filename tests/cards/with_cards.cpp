@@ -112,10 +112,12 @@ std::string report(const cards::Machine& machine) {
     rows.push_back({name(from), size(counts.peak.at(from)) + (from == kHost ? " pinned" : "")});
     for (const int to : places) rows.back().push_back(from == to ? "-" : size(counts.moved.at(from).at(to)));
   }
-  return shardline::table_text(rows) +
-         text("{} kernels, {} copies, {} collectives, {} calls on events, {} allocations, {} waits of the host\n",
-              counts.kernels.load(), counts.copies.load(), counts.collectives.load(),
-              counts.event_calls.load(), counts.allocations.load(), counts.host_waits.load());
+  return shardline::table_text(rows) + text(
+                                           "{} kernels, {} copies, {} collectives, {} calls on events, {} "
+                                           "allocations, {} waits of the host\n",
+                                           counts.kernels.load(), counts.copies.load(),
+                                           counts.collectives.load(), counts.event_calls.load(),
+                                           counts.allocations.load(), counts.host_waits.load());
 }
 
 }  // namespace

@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardline
 from support import BUILD, ON_GPU, assert_matches_one_process, mlp, on_ranks, run, torchrun, wrap
@@ -108,3 +110,22 @@ def test_the_model_itself_takes_a_batch_from_the_host_and_its_copies_are_plain()
     assert b"shardline" not in stream.getvalue()
     for each in (copy.deepcopy(model).cpu(), model.cpu()):
         torch.testing.assert_close(each(inputs), expected.cpu())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_recomputation_shares_the_fetch_of_backward(reentrant):
+    layers = nn.ModuleList(nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))) for _ in range(6))
+    engine = wrap(layers, stage=3, bucket_bytes=64 * 65 * 4)
+
+    def step():
+        x = torch.ones(1, 64, device=engine.world.device, requires_grad=True)
+        for layer in layers:
+            x = checkpoint(layer, x, use_reentrant=reentrant)
+        engine.backward(x.sum())
+        engine.step()
+
+    step(), step()
+    with engine.profile() as profile:
+        step(), step()
+    assert 1.5 < profile.summary().uploaded_bytes / sum(each.nbytes for each in layers.parameters()) <= 2

@@ -7,6 +7,8 @@ import io
 import multiprocessing.pool
 import os
 import pickle
+import signal
+import threading
 import time
 import zipfile
 
@@ -38,9 +40,9 @@ class Late(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def small_engine(kind=nn.Linear):
+def small_engine(kind=nn.Linear, **options):
     model = kind(SIDE, SIDE, bias=False)
-    return shardline.ShardedEngine(model, torch.optim.SGD(model.parameters(), 0.1))
+    return shardline.ShardedEngine(model, torch.optim.SGD(model.parameters(), 0.1), **options)
 
 
 def step(engine, hold=lambda: time.sleep(0.02)):
@@ -106,7 +108,9 @@ AFTER = {
     "torch.save": lambda weight: saved(lambda file: torch.save(weight, file), torch.load),
     "safetensors": lambda weight: safetensors.torch.load(safetensors.torch.save({"w": weight.detach()}))["w"],
     "the storage": lambda weight: on(weight.untyped_storage()),
-    "the storage's bytes": lambda weight: torch.tensor(weight.untyped_storage().tolist()).byte().view(weight.dtype),
+    "the storage's bytes": lambda weight: (
+        torch.tensor(weight.untyped_storage().tolist()).byte().view(weight.dtype)
+    ),
     "shared memory": lambda weight: unseen(weight.share_memory_()),
     "a fork": in_a_child,
     "a thread": in_a_thread,
@@ -163,7 +167,33 @@ def test_a_kernel_that_is_no_operator_gets_new_weights_and_the_profile_says_why_
                 model.weight.norm()  # which is not the forward's read
             step(engine)
             assert torch.equal(unseen(model.weight), model.weight.detach().view(-1).clone())
-    assert engine.world.rank == 1 or "weight is read by a kernel that is no operator" in str(profile.summary())
+    assert engine.world.rank == 1 or "weight is read by a kernel that is no operator" in str(
+        profile.summary()
+    )
+
+
+@on_ranks(2)
+def test_a_signal_handler_may_read_a_weight_while_an_operator_waits_for_it():
+    step(engine := small_engine())
+    weight, seen = engine.module.weight, []
+    step(engine, lambda: time.sleep(0.3))
+    signal.signal(signal.SIGVTALRM, lambda *_: seen.append(copy.deepcopy(weight.detach())))
+    threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGVTALRM]).start()
+    now = weight.clone()
+    while not seen:
+        time.sleep(0.01)
+    assert torch.equal(seen[0], now)
+
+
+@on_ranks(2)
+def test_compiled_code_makes_step_wait_and_is_compiled_once():
+    step(engine := small_engine(audit_steps=0))
+    graphs = []
+    engine.module.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(3):
+        step(engine)
+        assert torch.equal(unseen(engine.module.weight), engine.master_weights()["weight"].view(-1))
+    assert len(graphs) == 1
 
 
 def test_the_gather_stays_hidden_after_what_keeps_no_pointer(tmp_path):
@@ -185,6 +215,6 @@ def test_the_gather_stays_hidden_after_what_keeps_no_pointer(tmp_path):
             if engine.world.rank == 0:
                 early = unseen(model.weight)
                 has_read.release()
-                assert not torch.equal(early, model.weight.view(-1).clone())
+                assert not torch.equal(early, model.weight.detach().view(-1).clone())
 
     run()

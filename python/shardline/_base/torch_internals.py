@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import operator
-import os
 import sys
 import warnings
 import weakref
@@ -35,6 +34,7 @@ is_in_transform = _are_functorch_transforms_active
 is_dense = is_non_overlapping_and_dense_or_false
 multiply_each_ = _foreach_mul_
 log_softmax_operator = torch.ops.aten._log_softmax
+script_module_class = torch._C.ScriptModule
 no_torch_function = _disabled_torch_function_impl
 
 # A module's own tables, in which an entry may be None. Changing a table changes the module.
@@ -125,28 +125,6 @@ def before_reading_storages(
         return address(self)
 
     torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr = copy_, data_ptr  # type: ignore[method-assign]
-
-
-@functools.cache
-def before_unseen_reads(wait: Callable[[], None], before_pointer: Callable[[torch.Tensor], None]) -> None:
-    """These lead to a tensor's bytes past both the operators and torch's callback on pointers."""
-
-    def precede(owner: type, name: str, first: Callable[[Any], None]) -> None:
-        plain = getattr(owner, name)
-
-        @functools.wraps(plain)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling():
-                first(self)
-            return plain(self, *args, **kwargs)
-
-        setattr(owner, name, method)
-
-    precede(torch.Tensor, "untyped_storage", lambda _: wait())
-    precede(torch.Tensor, "const_data_ptr", before_pointer)
-    for name in ("save", "save_to_buffer"):
-        precede(torch._C.ScriptModule, name, lambda _: wait())
-    os.register_at_fork(before=wait)
 
 
 class _ChangedCall:

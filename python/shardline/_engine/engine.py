@@ -19,7 +19,6 @@ from .._base.torch_internals import (
     before_calls,
     before_compiling,
     before_reading_storages,
-    before_unseen_reads,
     has_compiled,
     pass_higher_order_operators,
 )
@@ -31,7 +30,7 @@ from .._models.initial import Init
 from .._models.sources import WrappedModel
 from .._optimizers.adapter import OptimizerAdapter
 from .._optimizers.takeover import Takeover
-from . import filling
+from . import filling, unseen_reads
 from .options import engine_options, name_or_none, precision_name, rule_names
 from .profile import Profile
 
@@ -322,9 +321,9 @@ def _wrap(
     if options.quantize != "none":
         _expect_compiled_code() if has_compiled() else before_compiling(_expect_compiled_code)
     world = _world.init()
-    if options.overlap in ("full", "auto") and optimizers and world.size > 1 and _core.SEES_POINTERS:
-        before_unseen_reads(_core.wait_for_gathers, _core.before_const_pointer)
     core = _core.Engine(adapter, optimizers, world._core, options)
+    if options.overlap in ("full", "auto") and optimizers and world.size > 1 and _core.SEES_POINTERS:
+        unseen_reads.guard()
     for module in model.modules():
         quantised.after_wrapping(module, world.device)
     return core

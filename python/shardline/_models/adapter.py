@@ -2,14 +2,16 @@
 
 import dataclasses
 import gc
+import itertools
 import json
+import operator
 import random
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -76,26 +78,37 @@ def _loose(path: str, tensor: Tensor, holder: str, in_module: bool) -> Loose:
     return Loose(path, tensor, f"a plain {holder}", fix, isinstance(tensor, nn.Parameter))
 
 
+def _entries(table_of: Callable[[nn.Module], dict[str, Any]], modules: list[nn.Module]) -> list[Any]:
+    entries = itertools.chain.from_iterable(map(operator.methodcaller("values"), map(table_of, modules)))
+    return [entry for entry in entries if entry is not None]
+
+
+def _parameters_and_needs(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return (parameters_of(module), {}) if quantised.is_plain(module) else quantised.tensors_of(module)
+
+
 class ModelAdapter:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        #: All modules, which stay the same for as long as their children do.
+        self._modules = [model]
+        self._children: list[nn.Module] = []
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Those of `named_tensors`, in its order. This runs twice a step, so it builds no names."""
-        parameters: list[Tensor | None] = []
-        buffers: list[Tensor | None] = []
-        waiting: list[nn.Module | None] = [self._model]
-        while waiting:
-            if (module := waiting.pop()) is not None:
-                if quantised.is_plain(module):
-                    parameters += parameters_of(module).values()
-                else:
-                    own, needed = quantised.tensors_of(module)
-                    parameters += own.values()
-                    buffers += needed.values()
-                buffers += buffers_of(module).values()
-                waiting += reversed(list(children_of(module).values()))
+        """Those of `named_tensors`, in its order. This runs twice a step, so it loops in C where it can."""
+        children = _entries(children_of, self._modules)
+        if len(children) != len(self._children) or not all(map(operator.is_, children, self._children)):
+            self._modules = [module for _, module in walk(self._model)]
+            self._children = _entries(children_of, self._modules)
+        parameters, buffers = _entries(parameters_of, self._modules), _entries(buffers_of, self._modules)
+        if quantised.are_plain(parameters):
+            return parameters, buffers
+        parameters, buffers = [], []
+        for module in self._modules:
+            own, needed = _parameters_and_needs(module)
+            parameters += own.values()
+            buffers += [*needed.values(), *buffers_of(module).values()]
         return [t for t in parameters if t is not None], [t for t in buffers if t is not None]
 
     def named_tensors(self) -> tuple[Named, Named]:
@@ -103,9 +116,7 @@ class ModelAdapter:
         buffers: Named = []
         for prefix, module in walk(self._model):
             transient = transient_buffers(module)
-            own, needed = (
-                (parameters_of(module), {}) if quantised.is_plain(module) else quantised.tensors_of(module)
-            )
+            own, needed = _parameters_and_needs(module)
             parameters += [(prefix + n, t, True) for n, t in own.items() if t is not None]
             buffers += [(prefix + n, t, False) for n, t in needed.items()]
             buffers += [

@@ -1,7 +1,7 @@
 """Weights that bitsandbytes or torchao have quantised. The engine holds their bytes and scales as tensors."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -74,12 +74,15 @@ def parts_of(module: nn.Module) -> Parts:
     return parts
 
 
+def are_plain(parameters: Iterable[Tensor | None]) -> bool:
+    """A quick look. If it says so, none of them is quantised."""
+    return all(
+        each is None or (type(each) is nn.Parameter and each.dtype != torch.uint8) for each in parameters
+    )
+
+
 def is_plain(module: nn.Module) -> bool:
-    """A quick look. If it says so, the module has no quantised weight."""
-    for tensor in parameters_of(module).values():
-        if tensor is not None and (type(tensor) is not nn.Parameter or tensor.dtype == torch.uint8):
-            return False
-    return True
+    return are_plain(parameters_of(module).values())
 
 
 def tensors_of(module: nn.Module) -> tuple[Parts, Parts]:
