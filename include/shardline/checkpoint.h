@@ -24,7 +24,7 @@ struct SaveOptions {
 /// A save that may still be writing. Dropping it does not stop the save.
 class PendingSave {
  public:
-  /// Of a save that has finished.
+  /// Stands for a save that has finished.
   PendingSave() = default;
 
   /// Collective. Returns once the checkpoint is in place, or throws CheckpointError.

@@ -47,7 +47,7 @@ class Engine {
   Engine& operator=(Engine&& other) noexcept;
   ~Engine();
 
-  /// Gradients add up until step(), and are averaged over ranks.
+  /// Collective. Gradients add up until step(), and are averaged over ranks.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
 
   /// Collective. Clips, updates, and clears the gradients.
@@ -56,6 +56,7 @@ class Engine {
   /// The first optimizer, for schedulers and the plain loop. Its step() updates its own parameters.
   /// torch::save() of it is collective, and writes what a plain optimizer loads.
   torch::optim::Optimizer& optimizer();
+  /// All of them, in the order in which they were given.
   [[nodiscard]] std::vector<torch::optim::Optimizer*> optimizers();
   /// How each optimizer's update is divided among the ranks: "fused", "by slice" or "by tensor".
   [[nodiscard]] std::vector<std::string> rules() const;
@@ -63,6 +64,7 @@ class Engine {
   /// Collective. The model's parameters and buffers in host memory, with fp32 master weights.
   std::map<std::string, at::Tensor> master_weights();
 
+  /// Changes the clipping for the steps that follow.
   void set_max_grad_norm(std::optional<double> norm);
 
   /// Collective. Replaces the checkpoint in `folder` atomically. `extra` is JSON; rank 0's is kept.
@@ -82,6 +84,7 @@ class Engine {
   bool save_if_preempted(const std::filesystem::path& folder, const std::string& extra = "null",
                          const SaveOptions& options = {});
 
+  /// The bytes that the engine holds on this rank.
   [[nodiscard]] Memory memory() const;
   /// The names of the weights that `quantize` holds packed.
   [[nodiscard]] std::vector<std::string> quantized();
@@ -89,7 +92,7 @@ class Engine {
   /// Records the steps that `steps` takes.
   Profile profile(const std::function<void()>& steps);
 
-  /// With Overlap::full, orders all that follows after the last step's gathers.
+  /// With Overlap::full, makes all later work wait until the last step's weights have arrived.
   void wait_for_parameters();
 
   /// Exempts from the placement rule a tensor that has no path in the model.
@@ -114,7 +117,8 @@ class Engine {
   std::unique_ptr<Core> core_;
 };
 
-/// Trains any torch::nn::Module with its optimizer state, and gradients, partitioned across ranks.
+/// Trains any torch::nn::Module with its optimizer state (stage 1), gradients (2) and weights (3)
+/// partitioned across ranks. `Model` is deduced.
 template <class Model>
 class ShardedEngine : public Engine {
  public:

@@ -5,7 +5,7 @@
 
 namespace shardline {
 
-/// The base of the errors below. Thrown itself for a loop that the engine cannot follow, and for
+/// The base of the other three errors. Thrown itself for a loop that the engine cannot follow, and for
 /// gradients that stay non-finite.
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -8,7 +8,7 @@ namespace shardline {
 /// bucket. That saves a temporary the size of the weight, and a pass over it.
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {});
 
-/// torch::nn::Linear on the function above.
+/// torch::nn::Linear on shardline::linear. Its module holder is shardline::Linear.
 class LinearImpl : public torch::nn::LinearImpl {
  public:
   using torch::nn::LinearImpl::LinearImpl;

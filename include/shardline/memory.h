@@ -8,14 +8,15 @@ namespace shardline {
 
 /// Bytes on one rank. Activations are not counted.
 struct Memory {
-  std::int64_t parameters = 0;
-  std::int64_t gradients = 0;
-  std::int64_t optimizer = 0;  ///< Moments and master weights.
-  std::int64_t scratch = 0;    ///< Buckets in flight, staging, and the cache of weights.
-  std::int64_t total = 0;
-  std::int64_t host = 0;  ///< What is offloaded. The figures above are of the device, and leave it out.
+  std::int64_t parameters = 0;  ///< The weights that the model computes with.
+  std::int64_t gradients = 0;   ///< Whole, or this rank's shards.
+  std::int64_t optimizer = 0;   ///< Moments and master weights.
+  std::int64_t scratch = 0;     ///< Buckets in flight, staging, and the cache of weights.
+  std::int64_t total = 0;       ///< The sum of those four.
+  std::int64_t host = 0;        ///< What is offloaded. The figures above are of the device, and leave it out.
 };
 
+/// What `estimate` assumes. A field means what it does in Options, unless it says otherwise.
 struct EstimateOptions {
   int ranks = 1;
   int stage = 2;  ///< Zero gives unsharded training, for comparison.

@@ -24,7 +24,9 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
 
   /// Moves to the next epoch, unless nothing was drawn since the sampler was made or loaded.
   void reset(std::optional<std::size_t> new_size = std::nullopt) override;
+  /// The indices of this rank's next batch, or nothing at the end of an epoch.
   std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
+  /// These store and restore the position in the data.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

@@ -22,7 +22,7 @@ struct WorldOptions {
 };
 
 struct RunOnceOptions {
-  bool per_node = false;
+  bool per_node = false;  ///< Runs it on the first rank of each host.
   double timeout = 3600;  ///< Seconds.
 };
 
@@ -33,6 +33,7 @@ class World {
   /// A process has one world: later calls return it again.
   static World from_environment(const WorldOptions& options = {});
 
+  /// This process's number in the job, the number of ranks, its number on its host, and its device.
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] int local_rank() const;
@@ -54,6 +55,7 @@ class World {
 
   /// Internal.
   explicit World(std::shared_ptr<Job> job) : job_(std::move(job)) {}
+  /// Internal.
   [[nodiscard]] const std::shared_ptr<Job>& job() const { return job_; }
 
  private:

@@ -36,7 +36,7 @@ _POINTER = {"shardline": "The optimizer's state is in the folder shardline, besi
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
-    """Accelerate's, with a ShardedEngine in DDP's place. It takes the engine's options too.
+    """Accelerate's Accelerator, with a ShardedEngine in DDP's place. It takes the engine's options too.
 
     With `gather_optimizer_state`, `save_state` writes the files that it would under DDP.
     """
@@ -82,7 +82,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc, unused-ignore]
 
     @property
     def engine(self) -> ShardedEngine | None:
-        """That of the model and optimizer that were prepared last."""
+        """The engine of the model and optimizer that were prepared last."""
         return self._prepared.engine
 
     @property

@@ -40,7 +40,7 @@ class ShardlineStrategy(Ranks, DDPStrategy):
 
     @property
     def engine(self) -> ShardedEngine | None:
-        """That of the model and optimizer that were set up last."""
+        """The engine of the model and optimizer that were set up last."""
         return None if self._prepared is None else self._prepared.engine
 
     def _setup_distributed(self) -> None:

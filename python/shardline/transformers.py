@@ -45,7 +45,8 @@ _BELONG_ELSEWHERE = {"max_grad_norm": "max_grad_norm to TrainingArguments"}
 def sharded(trainer_class: type[Kind], gather_optimizer_state: bool = False, **options: Any) -> type[Kind]:
     """A subclass of Trainer, or of a subclass of it, that trains through a ShardedEngine with `options`.
 
-    With `gather_optimizer_state`, a checkpoint has the files that it would have under DDP.
+    With `gather_optimizer_state`, a checkpoint has the files that it would have under DDP. The trainer's
+    `engine` exists from `on_train_begin` on. See docs/frameworks.md#transformers-and-trl.
     """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise TypeError(

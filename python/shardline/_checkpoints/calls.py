@@ -21,7 +21,12 @@ Path = str | PathLike[str]
 
 
 class IncompatibleKeys(NamedTuple):
-    """What `load_weights` did not find in the source, and what it did not find in the model."""
+    """What `load_weights` did not find in the source, and what it did not find in the model.
+
+    Attributes:
+        missing_keys: Names that only the model has.
+        unexpected_keys: Names that only the source has.
+    """
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -66,7 +71,7 @@ class CheckpointCalls:
         """Collective. Replaces the checkpoint in `folder` atomically. Rank 0's `extra` is kept.
 
         `frozen=False` leaves frozen weights out. `wait=False` returns once the state has been copied
-        to host memory, and writes in the background.
+        to host memory, and writes in the background. See docs/checkpoints.md.
         """
         request = _core.SaveRequest(_user_state(self.module, extra), bool(frozen), bool(wait))
         saving = _core.save(self._core, folder, request)
@@ -76,14 +81,14 @@ class CheckpointCalls:
         """Call it after each step, and stop if it returns True.
 
         If any rank had received SIGTERM or SIGUSR1 before that step, all ranks `save`. From the first
-        call on, those signals do not end the process.
+        call on, those signals do not end the process. See docs/clusters.md#preemption.
         """
         if preempted := self.world._core.preempted():
             self.save(folder, extra, frozen)
         return preempted
 
     def load(self, folder: Path) -> Any:
-        """Collective. Returns what was saved as `extra`."""
+        """Collective. Resumes from a checkpoint of any number of ranks, and returns its `extra`."""
         modules = ModelAdapter(self.module).with_extra_state()
         user = _core.load(self._core, folder, list(modules))
         _restore_module_states(modules, user.module_states, folder, warn=True)
@@ -105,7 +110,7 @@ def load_weights(model: nn.Module, source: Path, strict: bool = True) -> Incompa
     """Copies weights into `model` from a checkpoint, a model's files or folder, or a hub id.
 
     Local, and needs no engine. Nothing changes unless every name and shape fits. With `strict=False`
-    the names that match are loaded, and the others returned.
+    the names that match are loaded, and the others returned. See docs/weights.md#sources.
     """
     adapter = ModelAdapter(model)
     modules = adapter.with_extra_state()

@@ -46,7 +46,54 @@ class ShardedEngine(CheckpointCalls, nn.Module):
     """Trains `model` with its optimizer state (stage 1), gradients (2) and weights (3) partitioned.
 
     Collective. Moves the model to the rank's device, and starts all ranks from rank 0's weights.
-    With None for `optimizer` the model is frozen, as a teacher is. docs/interface.md describes the options.
+
+    Like DDP, the engine is an `nn.Module` that wraps the model, and calling it calls the model. Train with
+    `backward()` and `step()`, or keep `loss.backward()`, `optimizer.step()` and `zero_grad()`. That plain
+    loop works in fp32 and bf16. For fp16 it takes autocast and a `GradScaler`.
+
+    Keep a reference to the engine. A dropped engine lets go of the model, and its optimizer cannot step until
+    it is wrapped again. Wrapping the same parameters again retires the older engine.
+
+    Args:
+        model: On any device. With `weights` or `init`, it may be on the meta device.
+        optimizer: One, or a list. With None the model is frozen, as a teacher is. See docs/optimizers.md.
+        stage: 1 partitions optimizer state, 2 gradients too, and 3 also the weights. See docs/large.md.
+        precision: "bf16" and "fp16" cast the weights, and keep fp32 master weights. "fp32" leaves dtypes as
+            they are. `torch.bfloat16` and "bfloat16" work too. See docs/precision.md.
+        max_grad_norm: Clips the gradients by their global norm.
+        bucket_bytes: The size that buckets aim for, as a number or such as "64MB". One may be half as large
+            again. The default is a 32nd of the model, from 1 to 128 MiB, and more on many ranks. See
+            docs/clusters.md#many-ranks.
+        overlap: What communication may run under: nothing, the backward pass, or also the next forward pass.
+            See docs/profiling.md#overlapfull.
+        timeout: Seconds to wait for a stalled rank.
+        ignore: Paths, modules and tensors of the model, and fields of the batch, that are not moved, cast,
+            synchronised or checked. See docs/placement.md.
+        audit_steps: For this many steps, the device of each operator's operands is checked. -1 means always.
+        reduce_in_fp32: Makes NCCL sum 16-bit gradients in fp32. See docs/precision.md#sums-of-gradients.
+        offload: What a GPU keeps in host memory: with "optimizer" its state, and with "all" whatever the
+            stage partitions. See docs/large.md#offload.
+        cache_bytes: Stage 3's device memory for whole weights. The default is the largest weight and three
+            buckets.
+        weights: A file, folder, checkpoint or hub id to fill the model from, or a list of them. See
+            docs/weights.md.
+        init: Fills what is on the meta device and not in `weights`. True runs each module's own initialiser,
+            and a function runs on each module after that. See docs/weights.md#starting-from-scratch.
+        rule: How an optimizer's update is divided: "fused", "by slice" or "by tensor". The default follows
+            its class. See docs/optimizers.md#choosing-a-rule.
+        rank_local: Paths, modules and tensors that are each rank's own. They are trained and saved, and never
+            synchronised. See docs/rank-local.md.
+        quantize: "nf4" or "int8" rounds the frozen weights, and packs them. See docs/quantize.md.
+        unquantized: Paths, parts of paths, modules and tensors that `quantize` leaves alone.
+        state_bits: 8 rounds the optimizer's state to eight bits. See docs/small-state.md.
+        gradient_bits: 16 keeps the shards of the gradients in bf16.
+        uneven: Lets ranks make different numbers of backward passes in a step. See docs/uneven.md.
+
+    Attributes:
+        module: The model.
+        optimizers: The optimizers, as a list.
+        optimizer: The first of them.
+        world: This rank's `World`.
     """
 
     def __init__(
@@ -131,14 +178,17 @@ class ShardedEngine(CheckpointCalls, nn.Module):
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Places nested inputs, then calls the model."""
+        """What `engine(...)` runs. Places the inputs, then calls the model under the placement checks."""
         with _Guarded(self._core):
             args, kwargs = self.place((args, kwargs))
             return _call(self.module, args, kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def place(self, batch: Batch) -> Batch:
-        """Moves the tensors in `batch` to the rank's device, and casts floating ones in 16 bits."""
+        """Moves the tensors in `batch` to the rank's device, and casts floating ones in 16 bits.
+
+        Use it for what does not go through the model, such as the targets of a loss.
+        """
 
         def place_one(tensor: Tensor, path: tuple[str, ...]) -> Tensor:
             field = next((name for name in path if name in self._ignored), ".".join(path))
@@ -148,10 +198,11 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         return placed
 
     def backward(self, loss: Tensor, last: bool = True, weight: float | Tensor | None = None) -> None:
-        """Gradients add up until `step()`, and are averaged over ranks.
+        """Collective. Gradients add up until `step()`, and are averaged over ranks.
 
-        `last=False` promises another backward before the step, which saves stage 1 its traffic.
-        With `weight`, such as a token count, the step uses the weighted mean of all losses.
+        `last=False` promises another backward before the step, so that stage 1 need not send gradients yet.
+        With `weight`, such as a token count, the step uses the weighted mean of the losses of all
+        micro-batches and ranks.
         """
         if not isinstance(loss, Tensor):
             raise TypeError(f"backward() needs the loss as a tensor, not {type(loss).__name__}")
@@ -237,6 +288,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
 
     @property
     def max_grad_norm(self) -> float | None:
+        """The option of that name. It can be changed between steps."""
         return self._core.max_grad_norm
 
     @max_grad_norm.setter
@@ -249,7 +301,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[Profile]:
-        """Records the steps inside the `with` block."""
+        """Records the steps inside the `with` block. See docs/profiling.md."""
         profile = Profile()
         self._core.start_profile()
         try:
@@ -260,7 +312,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         profile._finished = self._core.finish_profile()
 
     def wait_for_parameters(self) -> None:
-        """With `overlap="full"`, orders all that follows after the last step's gathers."""
+        """With `overlap="full"`, makes all later work wait until the last step's weights have arrived."""
         self._core.wait_for_parameters()
 
     def ignore(self, what: Tensor | nn.Module) -> None:

@@ -206,9 +206,19 @@ def _capacity(name: str, value: int | str | None) -> int:
 class Plan:
     """The bytes on each card at the peak of a step, under the given settings. Print it for advice.
 
-    `peak` is the sum of `weights`, `gradients`, `state`, `scratch` and `activations`. A card also needs the
-    `allowance`. `host` is for all ranks of a host. `fits` is None without `memory`, and `advice` is the code
-    for the fastest settings that fit, or None. `modules` has the activations by module.
+    Attributes:
+        weights: Bytes of weights.
+        gradients: Bytes of gradients.
+        state: Bytes of optimizer state, with the master weights.
+        scratch: Bytes of the engine's buffers and cache.
+        activations: Bytes that the forward and backward passes hold.
+        peak: The sum of those five.
+        allowance: What a card needs beyond `peak`.
+        host: The most that a host's ranks hold together: what they offload, or the copies of a model that is
+            built in host memory.
+        modules: The activations at the peak, by the module that made them.
+        fits: Whether `peak` and `allowance` fit in `memory`, or None without `memory`.
+        advice: The code for the fastest settings that fit, or None.
     """
 
     def __init__(self, planner: Planner, more: Sequence[str] = ()) -> None:
@@ -331,10 +341,19 @@ def plan(
 ) -> Plan:
     """Predicts a step's peak on each card, and finds the fastest settings that fit in `memory`.
 
-    `loss(model)` returns one micro-batch's loss, and runs on fake tensors. The model may be on the meta
-    device, and is left as it was. It needs no card and no launcher. The options are the engine's, and
-    `host_memory`, `ranks_per_host`, `optimizer`, `reference` and `allowance`. docs/planning.md describes
-    them.
+    It needs no card and no launcher. For the method and its limits, see docs/planning.md.
+
+    Args:
+        model: On any device, or on the meta device. It is left as it was.
+        loss: Takes the model, and returns one micro-batch's loss. It runs on fake tensors.
+        ranks: The number of cards.
+        memory: One card's, in bytes or such as "24GB".
+        host_memory: One host's. Without it, any amount may be offloaded.
+        ranks_per_host: By default at most eight.
+        optimizer: A name such as "adamw", "sgd" or "muon", a class, or an instance.
+        reference: A frozen model, or a list of them, that `loss` uses and that will be a companion.
+        allowance: Bytes for CUDA and NCCL, in place of the assumed ones.
+        **options: Any of the engine's, as the settings to start from.
     """
     if not callable(loss):
         raise TypeError(

@@ -23,22 +23,26 @@ class World:
 
     @property
     def rank(self) -> int:
+        """This process's number in the job, from 0."""
         return self._core.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks in the job."""
         return self._core.size
 
     @property
     def local_rank(self) -> int:
+        """This process's number on its host, from 0."""
         return self._core.local_rank
 
     @property
     def device(self) -> torch.device:
+        """The GPU or CPU that this rank computes on."""
         return self._core.device
 
     def barrier(self, timeout: float | timedelta | None = None) -> None:
-        """Returns once every rank has called it.
+        """Collective. Returns once every rank has called it.
 
         The default timeout is that of the engine that ran last, or of `init()` before there is one.
         """
@@ -51,7 +55,7 @@ class World:
     def run_once(
         self, work: Callable[[], T], per_node: bool = False, timeout: float | timedelta = 3600
     ) -> T | None:
-        """Runs `work` on the first rank of the job, or of each node, while the others wait.
+        """Collective. Runs `work` on the first rank of the job, or of each node, while the others wait.
 
         Returns its result there, and None elsewhere. If it raises, the others raise RankError.
         """
@@ -60,7 +64,10 @@ class World:
         return results[0] if results else None
 
     def fail(self, cause: str) -> None:
-        """Stops every rank, for an error that the program catches and cannot go on from."""
+        """Stops every rank, for an error that the program catches and cannot go on from.
+
+        An exception that nobody catches does this by itself.
+        """
         self._core.fail(reporting.printable(str(cause)))
 
     def __repr__(self) -> str:
@@ -76,9 +83,14 @@ def init(
 ) -> World:
     """Joins the other ranks under any launcher, and makes this rank's device current.
 
-    `devices` is "cpu", or GPUs in the order of local ranks, such as "1,2,3" or [1, 2, 3].
     Reuses torch.distributed if it has been started, and starts it otherwise. Later calls return
-    the same world.
+    the same world. `ShardedEngine` calls it if you have not.
+
+    Args:
+        devices: "cpu", or GPUs in the order of local ranks, such as "1,2,3" or [1, 2, 3]. See
+            docs/placement.md#devices.
+        share_devices: Lets several ranks use one GPU.
+        timeout: Seconds to wait for all ranks to arrive. The default is `SHARDLINE_TIMEOUT`, or 300.
     """
     if devices is None or isinstance(devices, (str, torch.device)):
         listed = str(devices or "")
