@@ -27,7 +27,7 @@ COMPILE = @$(IN_VENV) cmake --build $(BUILD) --parallel $(JOBS)
 HAS_CUDA = test -e $(BUILD)/has-cuda
 FIND_GOOGLE = @test -d .deps || echo | $(CXX) -x c++ -E -include gtest/gtest.h -include benchmark/benchmark.h - >/dev/null 2>&1 || cmake/fetch.sh
 
-.PHONY: all demo cards test test-build test-cpp test-python lint format bench gpu-race gpu-check deps clean
+.PHONY: all demo cards test test-build test-cpp test-python lint format docs docs-refresh docs-serve bench gpu-race gpu-check deps clean
 .NOTPARALLEL:
 
 all:
@@ -64,7 +64,7 @@ endif
 
 lint:
 	$(FIND_GOOGLE)
-	$(call prepare,test lint,-DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=$(WITH_PYTHON))
+	$(call prepare,test lint docs,-DSHARDLINE_TESTS=ON -DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=$(WITH_PYTHON))
 	@$(IN_VENV) clang-format --dry-run --Werror $(SOURCES)
 	@$(IN_VENV) ruff format --check --quiet . && $(IN_VENV) ruff check --quiet .
 	@$(IN_VENV) PYTHONPATH= mypy
@@ -75,6 +75,22 @@ format:
 	$(call prepare,lint)
 	@$(IN_VENV) clang-format -i $(SOURCES)
 	@$(IN_VENV) ruff format --quiet .
+
+# The manual needs neither torch nor a build.
+DOCS_PYTHON = venv=$$(cmake/environment.sh docs) && NO_MKDOCS_2_WARNING=1 "$$venv/bin/python"
+
+# Writes the site to $(BUILD)/site. A dead link or a stale generated page fails it.
+docs:
+	@$(DOCS_PYTHON) docs/tools/refresh.py --check
+	@mkdir -p $(BUILD)
+	@$(DOCS_PYTHON) -m mkdocs build --strict --site-dir $(abspath $(BUILD))/site 2>$(BUILD)/docs.log || \
+		{ cat $(BUILD)/docs.log >&2; exit 1; }
+
+docs-refresh:
+	@$(DOCS_PYTHON) docs/tools/refresh.py
+
+docs-serve:
+	@$(DOCS_PYTHON) -m mkdocs serve $(ARGS)
 
 bench:
 	$(FIND_GOOGLE)
@@ -93,7 +109,7 @@ gpu-race:
 	@cmake --build build-gpu --parallel $(JOBS) --target shardline_python
 	@PYTHONPATH=build-gpu/python $(PYTHON) bench/llama.py $(ARGS)
 
-# PART=name runs that part alone. docs/testing.md lists them.
+# PART=name runs that part alone. CONTRIBUTING.md lists them.
 gpu-check:
 	@cmake/gpu_check.sh $(PART) $(if $(LIBTORCH),-DSHARDLINE_TORCH_DIR="$(abspath $(LIBTORCH))")
 

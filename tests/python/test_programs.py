@@ -199,10 +199,10 @@ def test_inspect_verify_export_and_plan_need_no_model(tmp_path):
     assert result.returncode == 1 and "rank-00001.safetensors is damaged" in result.stderr
 
 
-def test_the_readmes_program_and_the_gpt_build_against_an_installed_shardline(tmp_path, two_rank_loss):
-    readme = (ROOT / "README.md").read_text()
-    (tmp_path / "train.cpp").write_text(re.search(r"```cpp\n(.*?)```", readme, re.DOTALL)[1])
-    project = re.search(r"```cmake\n(.*?)```", readme, re.DOTALL)[1]
+def test_the_guides_program_and_the_gpt_build_against_an_installed_shardline(tmp_path, two_rank_loss):
+    guide = (ROOT / "docs/guides/cpp.md").read_text()
+    (tmp_path / "train.cpp").write_text(re.search(r"```cpp\n(.*?)```", guide, re.DOTALL)[1])
+    project = re.search(r"```cmake\n(.*?)```", guide, re.DOTALL)[1]
     shutil.copytree(ROOT / "examples/gpt", tmp_path / "gpt")
     # One project, so that the two compile at once. The GPT comes first, and finds shardline itself.
     (tmp_path / "CMakeLists.txt").write_text(
@@ -226,7 +226,7 @@ def test_the_muon_example_learns():
 
 @on_ranks(2)
 def test_the_port_in_the_manual_follows_ddp_and_each_resumes_from_the_other(tmp_path):
-    ours = re.search(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)[1]
+    ours = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/from-ddp.md").read_text(), re.DOTALL)[1]
     ours = re.sub(r"dist\.(init|destroy)_process_group.*", "", ours)  # these ranks have a group
     ddp = re.sub(r"shardline\.ShardedEngine.*# was ", "", ours)
     figures = []
