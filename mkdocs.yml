@@ -24,8 +24,8 @@ extra_css: [docs/site.css]
 
 plugins:
   - search:
-      # Also splits at = and _, so that "state_bits=8" and "state bits" find the same pages.
-      separator: '[\s\-,:!=_\[\]()"`/.]+'
+      # Also splits at punctuation, so that "state_bits" finds "state_bits=8".
+      separator: '[\s\-,:!=\[\]()"`/.]+'
 
 markdown_extensions:
   - tables

@@ -75,7 +75,7 @@ def _class(name: str, kind: griffe.Class) -> Iterator[str]:
         # What a strategy inherits are the hooks that its framework calls.
         is_hook = "." in name.removeprefix("shardline.") and key != "engine"
         if member.docstring and not key.startswith("_") and not is_hook:
-            yield f"#### {name.removeprefix('shardline.')}.{key}"
+            yield f"#### {key}{'()' * member.is_function}"
             if member.is_function:
                 yield _signature(key, member)
             yield from _docstring(member)
