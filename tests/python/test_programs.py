@@ -226,7 +226,7 @@ def test_the_muon_example_learns():
 
 @on_ranks(2)
 def test_the_port_in_the_manual_follows_ddp_and_each_resumes_from_the_other(tmp_path):
-    ours = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/from-ddp.md").read_text(), re.DOTALL)[1]
+    ours = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/from-ddp.md").read_text(), re.DOTALL)[-1]
     ours = re.sub(r"dist\.(init|destroy)_process_group.*", "", ours)  # these ranks have a group
     ddp = re.sub(r"shardline\.ShardedEngine.*# was ", "", ours)
     figures = []
