@@ -95,9 +95,12 @@ docs-serve:
 bench:
 	$(FIND_GOOGLE)
 	$(call prepare,bench,-DSHARDLINE_BENCH=ON -DSHARDLINE_PYTHON=ON)
-	$(COMPILE) --target shardline_bench shardline_python
+	$(COMPILE) --target shardline_bench shardline_python $$($(HAS_CUDA) && echo with-cards)
 	$(BUILD)/bench/shardline_bench
-	@$(IN_VENV) OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 bench/loops.py
+	@for race in loops host_cost start_up; do $(IN_VENV) OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo \
+		torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 bench/$$race.py || exit; done
+	@$(IN_VENV) OMP_NUM_THREADS=1 python bench/offload.py
+	@! $(HAS_CUDA) || $(IN_VENV) python bench/calls.py
 	@$(IN_VENV) python bench/peers.py --chart $(BUILD)/race.svg $(ARGS)
 	@$(IN_VENV) python bench/packed.py
 	@$(IN_VENV) python bench/small.py

@@ -88,6 +88,7 @@ nav:
           - docs/clusters.md
           - docs/faults.md
           - docs/profiling.md
+          - docs/overlap.md
   - Contributing:
       - CONTRIBUTING.md
       - docs/architecture.md

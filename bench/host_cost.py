@@ -1,4 +1,7 @@
-"""The host's cost of a step against plain PyTorch, on a Llama whose tensors are tiny. Run it under torchrun."""
+"""The host's cost of a step against plain PyTorch, on a Llama whose tensors are tiny.
+
+Run it under torchrun.
+"""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""Wrapping a model on meta with `weights=`, against one process that reads the same file. Run it under torchrun.
+"""Wrapping a model on meta with `weights=`, against one process that reads the same file.
 
-The file is in the page cache, so this is the case in which reading is cheapest.
+Run it under torchrun. The file is in the page cache, so this is the case in which reading is cheapest.
 """
 
 import ctypes

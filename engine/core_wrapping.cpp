@@ -7,6 +7,7 @@
 #include "engine/torch_check.h"
 #include "engine/util/progress_line.h"
 #include "engine/util/text.h"
+#include "engine/weights/gathered_weight.h"
 #include "shardline/errors.h"
 
 namespace shardline {
@@ -148,7 +149,10 @@ void Core::wrap(InitialValues& initial) {
   const PlainModes plain;
   const ProgressLine progress(partition_.team.rank() == 0, "rank 0 reads weights",
                               initial.shared_bytes() / partition_.topology.sharers.size());
-  job_->before_collective = &RunningBackward::finish_abandoned;
+  job_->before_collective = [] {
+    RunningBackward::finish_abandoned();
+    PendingGathers::wait_everywhere();  // after a barrier, a rank may end without a word
+  };
   backward_.attributes.warn_of_views();
   for (const Parameter& parameter : partition_.table) {
     if (const auto earlier = owner_of(parameter.tensor)) earlier->tracker->hand_over();
@@ -167,6 +171,7 @@ void Core::wrap(InitialValues& initial) {
                              partition_.device.timeline,
                              [this](const auto& leaves) { guard_.leaves.note_leaves(leaves); },
                              [this] { take_in_new_parameters(); }, options_.uneven});
+  backward_.attributes.uneven = options_.uneven;
   backward_.attributes.before_use = [this] { backward_.tracker->catch_up(false); };
   grow(initial);
   job_->backend->trim_memory();

@@ -36,7 +36,8 @@ void with_operands(const UpdateArgs& args, const Body& body) {
 template <Moments R, class Real>
 SHARDLINE_INLINE Real updated(const Coefficients<Real>& c, Real weight, Real gradient,
                               [[maybe_unused]] Real& first, [[maybe_unused]] Real& second) {
-  const Real g = gradient * c.grad_scale + c.l2 * weight;
+  // Without that term, an infinite weight, as in a mask, must stay what it is.
+  const Real g = gradient * c.grad_scale + c.l2 * (c.l2 != 0 ? weight : Real(0));
   if constexpr (R == Moments::none) {
     return weight - c.step_size * g;
   } else {

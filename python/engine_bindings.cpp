@@ -120,13 +120,9 @@ void bind_engine(py::module_& m) {
         if (Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl())) watcher->before_raw_read();
       },
       WithoutGil());
-  using Owner = PendingGathers::Owner;
+  m.def("wait_for_gathers", &PendingGathers::wait_everywhere, WithoutGil());
   m.def(
-      "wait_for_gathers",
-      [] { PendingGathers::tell_all([](Owner& each) { each.wait_for(PendingGathers::kAll); }); },
-      WithoutGil());
-  m.def(
-      "expect_unseen_code", [] { PendingGathers::tell_all([](Owner& each) { each.expect_unseen_code(); }); },
+      "expect_unseen_code", [] { PendingGathers::tell_all([](auto& each) { each.expect_unseen_code(); }); },
       WithoutGil());
   m.def(
       "before_const_pointer",

@@ -1,4 +1,4 @@
-// The mistakes of docs/placement.md, on the simulated accelerator.
+// The mistakes of docs/reference/errors.md, on the simulated accelerator.
 #include "engine/host/link.h"
 #include "engine/world/job.h"
 #include "tests/sim/accelerator.h"

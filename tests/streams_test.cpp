@@ -141,23 +141,21 @@ TEST_P(Streams, GradientsProducedOnSeveralStreamsMatchOneProcess) {
   expect_match();
 }
 
-TEST_P(Streams, SmallGradientsFromSeveralStreamsShareALaunch) {
-  use_body(
-      [](Net& net, const Tensor& x, const At&) {
-        if (x.is_cpu()) return loss_of(net.route({0, 1, 2, 3}, x));
-        static const c10::Stream side = sim::new_stream(x.device());
-        Tensor hidden = net.route({0, 1}, x);
-        hand_over(default_stream(x.device()), side);
-        hidden.record_stream(side);
-        const c10::StreamGuard on_side(side);
-        Tensor loss = loss_of(net.route({2, 3}, hidden));
-        hand_over(side, default_stream(x.device()));
-        return loss;
-      },
-      [](Net&) {});
-  loop.options.bucket_bytes = 1 << 16;
-  loop.micros = [](int) { return 2; };
-  expect_match();
+TEST_P(Streams, SmallGradientsOutliveTheirSharedLaunchOnAnotherStream) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>();
+    loop.options.bucket_bytes = 1 << 16;
+    NetEngine engine = wrap(net, world, loop.options);
+    const c10::Stream side = sim::new_stream(world.device());
+    for (int micro = 0; micro < 3; ++micro) {
+      // A bucket that lacks a gradient is finished by the caller, and not by autograd's hook.
+      const Tensor loss = loss_of(net->route({0, 1, 2}, engine.place(batch({world.rank(), 0, micro}))));
+      hand_over(default_stream(world.device()), side);
+      const c10::StreamGuard on_side(side);
+      engine.backward(loss, {.last = false});
+    }
+    engine.step();
+  });
 }
 
 TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderViewOrAPointer) {
@@ -190,6 +188,23 @@ TEST_P(Streams, FullOverlapWaitsAtEachUseAlsoThroughAnOlderViewOrAPointer) {
     EXPECT_EQ(sim::take_races().empty(), loop.options.stage == 3);
     engine.wait_for_parameters();
     read_by_const_pointer();
+  });
+}
+
+TEST_P(Streams, ASideStreamWaitsForTheGatherAlsoOnceBackwardHasBegun) {
+  run([&](const World& world) {
+    loop.options.overlap = Overlap::full;
+    const auto net = std::make_shared<Net>();
+    NetEngine engine = wrap(net, world, loop.options);
+    const c10::Stream side = sim::new_stream(world.device());
+    train(engine, world.rank(), 0, 1);
+    hand_over(default_stream(world.device()), side);
+    engine.backward(engine.forward(batch({})));
+    {
+      const c10::StreamGuard on_side(side);
+      (*net)["w3"].detach().sum();
+    }
+    hand_over(side, default_stream(world.device()));
   });
 }
 

@@ -90,6 +90,20 @@ TEST_P(Uneven, OneRankReadsTheNormOfAllPasses) {
   });
 }
 
+TEST_P(Uneven, ClippingCoversALayerThatOnlyAnotherRanksLaterPassUses) {
+  run([&](const World& world) {
+    const auto net = std::make_shared<Net>(3);
+    NetEngine engine = wrap(net, world, loop.options);
+    const Tensor unused = (*net)["w2"].clone();
+    for (int micro = 0; micro <= world.rank(); ++micro)
+      engine.backward((*net)["b" + std::to_string(micro)].sum());
+    EXPECT_NEAR(torch::nn::utils::clip_grad_norm_(net->parameters(), 1), std::sqrt(1.25 * kWidth), 1e-5);
+    (*net)["w2"].grad().clamp_(-1, 1);
+    EXPECT_NEAR(engine.step().grad_norm(), 1, 1e-5);
+    EXPECT_TRUE((*net)["w2"].equal(unused));
+  });
+}
+
 TEST_P(Uneven, AnEditThatComesBeforeAnotherRanksPassThrows) {
   run([&](const World& world) {
     const auto net = std::make_shared<Net>(1);

@@ -28,9 +28,9 @@ std::vector<bool> GradAttributes::in_state(State state) const {
 
 void GradAttributes::show() {
   attributes_.resize(table_.count());
-  // Until the gradients are finished, another rank may have one for any trainable parameter. After a
-  // backward that threw, zero_grad() must find something to clear.
-  const bool all_trainable = !gradients_.finished() || gradients_.counts().threw;
+  // Until the gradients are finished, or under `uneven` until the step, another rank may have one for any
+  // trainable parameter. After a backward that threw, zero_grad() must find something to clear.
+  const bool all_trainable = uneven || !gradients_.finished() || gradients_.counts().threw;
   const bool ends_pass = std::exchange(in_pass_, false);
   for (int p = 0; p < table_.count(); ++p) {
     const Parameter& parameter = table_[p];
@@ -269,6 +269,7 @@ std::vector<at::Tensor> GradAttributes::compute(const Operation& operation,
     note_edit(operation, stand_ins);
     for (const StandIn* stand_in : stand_ins) {
       const int p = stand_in->parameter();
+      if (uneven && !gradients_.present()[p]) continue;  // one process would have had None here
       edit_runs(gradients_.values(p), operation);
       gradients_.note_gradient(p);
       if (attributes_[p].state == State::zero) attributes_[p].state = State::live;

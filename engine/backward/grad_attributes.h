@@ -37,6 +37,8 @@ class GradAttributes final : public StandInOwner {
 
   /// Runs before the user reads or edits a gradient.
   std::function<void()> before_use = [] {};
+  /// Whether other ranks may make further passes after this rank's last.
+  bool uneven = false;
 
   ShardedTensor values_of(const StandIn& stand_in) override;
   [[nodiscard]] bool computes(Operation::Kind kind, const StandIn& stand_in) const override;

@@ -1,4 +1,4 @@
-// The checkpoint format of docs/checkpoints.md, as plain data. All versions are read into it.
+// The checkpoint format of docs/reference/checkpoint-format.md, as plain data. All versions are read into it.
 #pragma once
 
 #include <c10/core/ScalarType.h>

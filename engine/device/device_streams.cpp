@@ -3,8 +3,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <array>
-#include <atomic>
-#include <limits>
 #include <mutex>
 
 #include "engine/device/streams.h"
@@ -59,15 +57,17 @@ class DeviceEvent final : public Event {
 
   void record(Lane lane) override {
     const c10::Stream stream = (*lanes_)[lane];
+    const std::scoped_lock lock(mutex_);
     event_.record(stream);
-    follower_ = stream.id();
+    follower_ = stream;
   }
 
   void block(Lane lane) override {
     const c10::Stream stream = (*lanes_)[lane];
-    if (follower_ == stream.id()) return;
+    const std::scoped_lock lock(mutex_);
+    if (follower_ == stream) return;
     event_.block(stream);
-    follower_ = stream.id();
+    follower_ = stream;
   }
 
   [[nodiscard]] bool done() const override { return event_.query(); }
@@ -81,7 +81,8 @@ class DeviceEvent final : public Event {
   std::shared_ptr<OwnStreams> lanes_;
   c10::Event event_;
   /// A stream that is behind the point already, and needs no further call to the driver.
-  std::atomic<c10::StreamId> follower_ = std::numeric_limits<c10::StreamId>::min();
+  std::optional<c10::Stream> follower_;
+  std::mutex mutex_;
 };
 
 class DeviceStreams final : public Streams {

@@ -20,14 +20,15 @@ struct Watched {
 void delete_watched(void* watched) { delete static_cast<Watched*>(watched); }
 
 std::atomic<void (*)()> error_translator = nullptr;
+std::atomic<void (*)()> before_foreign_operator = nullptr;
 /// Held while a storage's Watched is read or replaced.
 std::mutex repointing;
 
 /// Whether the operator looks only at its operands' shapes, dtypes and devices.
 bool needs_no_values(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
-  return name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::detach_" ||
-         name == "aten::requires_grad_" || name == "aten::is_same_size" ||
+  return (name.starts_with("aten::") && name.ends_with("_like")) || name.starts_with("aten::new_") ||
+         name == "aten::detach_" || name == "aten::requires_grad_" || name == "aten::is_same_size" ||
          name == "aten::_has_compatible_shallow_copy_type";
 }
 
@@ -70,9 +71,15 @@ void watch_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   if (!uses.empty() && needs_no_values(op)) {
     uses.clear();
   } else if (skips_views) {
-    if (is_view(op, arguments)) return run();
+    if (is_view(op, arguments)) {
+      for (const auto& [watcher, use] : uses) watcher->before_view();
+      return run();
+    }
     if (without_values != nullptr && without_values->answer(op, *stack)) return;
   }
+  if (const auto prepare = before_foreign_operator.load();
+      prepare && !op.operator_name().name.starts_with("aten::"))
+    prepare();
   // The operators that this one is made of have the same operands, so they need no second look.
   const c10::impl::ExcludeDispatchKeyGuard once(kHookKey);
   c10::SmallVector<std::shared_ptr<void>> leases;
@@ -152,6 +159,8 @@ void repoint_watched(c10::StorageImpl& storage, c10::DataPtr memory) {
 }
 
 void set_error_translator(void (*rethrow)()) { error_translator = rethrow; }
+
+void set_before_foreign_operator(void (*prepare)()) { before_foreign_operator = prepare; }
 
 void set_watched(const at::Tensor& tensor, bool watched) {
   c10::DispatchKeySet& keys = internals::keys_of(tensor);

@@ -32,6 +32,8 @@ class Watcher {
   virtual bool answer(const c10::OperatorHandle& /*op*/, torch::jit::Stack& /*stack*/) { return false; }
   /// May throw. The result is kept until the operator has been launched.
   virtual std::shared_ptr<void> before_use(const Use& use) = 0;
+  /// For a watcher that does not see views as uses.
+  virtual void before_view() {}
   /// After watch_pointers(), when a mutable pointer to the memory is first taken. Compiled kernels, NumPy and
   /// torch.save do that even to read.
   virtual void before_pointer() {}
@@ -69,6 +71,10 @@ void set_watched(const at::Tensor& tensor, bool watched);
 /// Torch's Python bindings would turn our errors into plain RuntimeErrors. So the hook calls
 /// `rethrow` while it handles one, which may throw it again as a Python exception.
 void set_error_translator(void (*rethrow)());
+
+/// The hook calls `prepare` before an operator that is not ATen's. That may read tensors which are not its
+/// operands, while the hook is off.
+void set_before_foreign_operator(void (*prepare)());
 
 /// Sees the operators of an Intercept.
 class Inspector {

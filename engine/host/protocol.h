@@ -1,4 +1,4 @@
-// What the ranks and the hub say to each other. docs/clusters.md describes the protocol.
+// What the ranks and the hub say to each other. docs/faults.md describes the protocol.
 #pragma once
 
 #include <cstdint>

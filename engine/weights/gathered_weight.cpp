@@ -21,6 +21,7 @@ AllGathers& all_gathers() {
 std::shared_ptr<PendingGathers> PendingGathers::make(Owner& owner) {
   auto gathers = std::make_shared<PendingGathers>();
   gathers->owner_ = &owner;
+  set_before_foreign_operator(&wait_everywhere);
   AllGathers& all = all_gathers();
   const std::scoped_lock lock(all.mutex);
   all.process = {};

@@ -28,6 +28,10 @@ class PendingGathers {
   static std::shared_ptr<PendingGathers> make(Owner& owner);
   /// Calls tell() for every engine of the process.
   static void tell_all(c10::function_ref<void(Owner&)> news);
+  /// For a read that no watcher sees.
+  static void wait_everywhere() {
+    tell_all([](Owner& each) { each.wait_for(kAll); });
+  }
   /// Any thread may call it. It does nothing once the owner has gone, or in a forked child.
   void tell(c10::function_ref<void(Owner&)> news);
   void close();
@@ -50,6 +54,8 @@ class GatheredWeight final : public Watcher {
   std::shared_ptr<void> before_use(const Use& use) override;
   void before_pointer() override;
   void before_raw_read() override;
+  /// A tensor subclass may wrap the view, and the hook is off for the operators inside one.
+  void before_view() override { before_raw_read(); }
   [[nodiscard]] bool was_pointed_to() const override { return pointed_to_; }
 
   /// Whether an operator of a forward has ever read it.

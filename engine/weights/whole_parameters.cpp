@@ -62,20 +62,25 @@ class WholeParameters final : public ParameterStore, PendingGathers::Owner {
     latest_ = gathered_[b].get();
   }
 
+  void begin_update() override { pending_ = nullptr; }
+
   void end_update() override {
     for (const Flat& flat : flat_) flat.watcher->next_step();
   }
 
   void wait_for_all() override {
     // Whatever follows may read any parameter. The lane runs in order, so the last gather stands for all.
-    if (latest_ != nullptr) comm_.wait(*latest_);
-    pending_ = latest_ = nullptr;
+    Event* latest = std::exchange(latest_, nullptr);
+    if (latest == nullptr) return;
+    comm_.wait(*latest);
+    // Until it is done, a use on another stream must still wait.
+    if (pending_ != nullptr && latest->done()) pending_ = nullptr;
   }
 
   void wait_as_needed() override {
+    if (overlap_ != Overlap::full && overlap_ != Overlap::automatic) return wait_for_all();
     pending_ = latest_;
     if (overlap_ == Overlap::full) return;
-    if (overlap_ != Overlap::automatic) return wait_for_all();
     reason_.clear();
     for (int p = 0; p < table_.count(); ++p) {
       set_hooked(p, true);

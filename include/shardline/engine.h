@@ -92,7 +92,7 @@ class Engine {
   /// Records the steps that `steps` takes.
   Profile profile(const std::function<void()>& steps);
 
-  /// With Overlap::full, makes all later work wait until the last step's weights have arrived.
+  /// Makes all later work wait until the last step's weights have arrived.
   void wait_for_parameters();
 
   /// Exempts from the placement rule a tensor that has no path in the model.

@@ -18,10 +18,11 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.jit._script import script
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardline
-from support import batch, on_ranks
+from support import batch, free_port, on_ranks
 
 pytestmark = pytest.mark.skipif(not shardline._core.SEES_POINTERS, reason="this torch waits in step()")
 SIDE = 16
@@ -88,6 +89,11 @@ def in_a_thread(weight):
         return pool.apply(weight.clone)
 
 
+@torch.library.custom_op("overlap_test::copy_like", mutates_args=())
+def copy_like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()
+
+
 #: Reads that begin at the parameter, after the step.
 AFTER = {
     "an operator": lambda weight: weight + 0,
@@ -112,6 +118,11 @@ AFTER = {
         torch.tensor(weight.untyped_storage().tolist()).byte().view(weight.dtype)
     ),
     "shared memory": lambda weight: unseen(weight.share_memory_()),
+    "a read-only capsule": lambda weight: torch.from_dlpack(
+        weight.data.__dlpack__(max_version=(1, 0), read_only=True)
+    ).clone(),
+    "a wrapper": lambda weight: (TwoTensor(weight.data, weight.data) * 1).a,
+    "an operator's name": lambda weight: copy_like(weight.data),
     "a fork": in_a_child,
     "a thread": in_a_thread,
 }
@@ -173,6 +184,37 @@ def test_a_kernel_that_is_no_operator_gets_new_weights_and_the_profile_says_why_
 
 
 @on_ranks(2)
+def test_a_custom_operator_may_read_a_weight_that_is_not_its_operand():
+    engine = small_engine(audit_steps=-1)
+    weight = engine.module.weight
+
+    @torch.library.custom_op("overlap_test::closure", mutates_args=())
+    def closure(x: torch.Tensor) -> torch.Tensor:
+        return weight.detach().clone()
+
+    step(engine)
+    engine.module.forward = closure
+    assert torch.equal(engine(torch.ones(1)), engine.master_weights()["weight"])
+
+
+def test_a_rank_that_multiprocessing_forked_finishes_its_gather_before_it_ends():
+    def work(rank, port):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        model = nn.Linear(2048, 2048)
+        work.engine = engine = shardline.ShardedEngine(model, torch.optim.SGD(model.parameters(), 0.1))
+        engine.backward(model(torch.ones(2048)).sum())
+        with Late(lambda: time.sleep(0.2)) if rank == 0 else contextlib.nullcontext():
+            engine.step()
+        assert rank == 1 or model.weight.isfinite().all()
+
+    port = free_port()
+    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, port)) for rank in range(2)]
+    for each in ranks:
+        each.start()
+    assert [each.join() or each.exitcode for each in ranks] == [0, 0]
+
+
+@on_ranks(2)
 def test_a_signal_handler_may_read_a_weight_while_an_operator_waits_for_it():
     step(engine := small_engine())
     weight, seen = engine.module.weight, []
@@ -188,6 +230,8 @@ def test_a_signal_handler_may_read_a_weight_while_an_operator_waits_for_it():
 @on_ranks(2)
 def test_compiled_code_makes_step_wait_and_is_compiled_once():
     step(engine := small_engine(audit_steps=0))
+    torch.compiler.reset()
+    step(engine)
     graphs = []
     engine.module.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     for _ in range(3):

@@ -248,6 +248,17 @@ def test_run_once_and_torch_distributed_are_ready():
     torch.testing.assert_close(total, 3 * batch(0, 0))
 
 
+@on_ranks(2)
+def test_an_infinite_weight_stays_infinite_and_a_huge_option_is_refused_by_name():
+    for options in ({}, {"precision": "bf16", "state_bits": 8}):
+        model = nn.Sequential(mlp(), nn.Softmax(-1))
+        model[0][2].bias.data[3] = -torch.inf
+        train(wrap(model, **options), range(2))
+        assert model[0][2].bias[3] == -torch.inf and model[0][0].weight.isfinite().all()
+    with pytest.raises(ValueError, match=r"audit_steps=10+ is out of range"):
+        wrap(mlp(), audit_steps=10**30)
+
+
 @pytest.mark.cpu
 @on_ranks(3)
 def test_a_deep_copy_waits_for_the_gathers():

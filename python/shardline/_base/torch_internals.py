@@ -34,7 +34,6 @@ is_in_transform = _are_functorch_transforms_active
 is_dense = is_non_overlapping_and_dense_or_false
 multiply_each_ = _foreach_mul_
 log_softmax_operator = torch.ops.aten._log_softmax
-script_module_class = torch._C.ScriptModule
 no_torch_function = _disabled_torch_function_impl
 
 # A module's own tables, in which an entry may be None. Changing a table changes the module.
@@ -52,6 +51,15 @@ INITIALIZERS = ("reset_parameters", "_reset_parameters")
 MAKES_STATE = "_init_group"
 #: The attributes that torch sets on an optimizer as it is used.
 MARKS_OF_USE = ("_opt_called", "_warned_capturable_if_run_uncaptured")
+#: The methods that lead to a tensor's bytes with no operator that the engine sees, and no mutable pointer.
+UNSEEN_READERS: list[tuple[type, str]] = [
+    *((torch.Tensor, name) for name in ("untyped_storage", "__dlpack__", "_make_wrapper_subclass")),
+    *(
+        (torch._C.ScriptModule, name)
+        for name in dir(torch._C.ScriptModule)
+        if name.lstrip("_").startswith("save")
+    ),
+]
 
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 

@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import copy
 import functools
+import multiprocessing.util
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -64,8 +66,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         bucket_bytes: The size that buckets aim for, as a number or such as "64MB". One may be half as large
             again. The default is a 32nd of the model, from 1 to 128 MiB, and more on many ranks. See
             docs/clusters.md#many-ranks.
-        overlap: What communication may run under: nothing, the backward pass, or also the next forward pass.
-            See docs/profiling.md#overlapfull.
+        overlap: What communication may run under: "none", "backward", or with "full" also the next forward.
+            "auto" is "full" for each weight that only operators read. See docs/overlap.md.
         timeout: Seconds to wait for a stalled rank.
         ignore: Paths, modules and tensors of the model, and fields of the batch, that are not moved, cast,
             synchronised or checked. See docs/placement.md.
@@ -73,8 +75,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         reduce_in_fp32: Makes NCCL sum 16-bit gradients in fp32. See docs/precision.md#sums-of-gradients.
         offload: What a GPU keeps in host memory: with "optimizer" its state, and with "all" whatever the
             stage partitions. See docs/large.md#offload.
-        cache_bytes: Stage 3's device memory for whole weights. The default is the largest weight and three
-            buckets.
+        cache_bytes: Stage 3's device memory for whole weights. The default is the largest layer or weight,
+            and three buckets.
         weights: A file, folder, checkpoint or hub id to fill the model from, or a list of them. See
             docs/weights.md.
         init: Fills what is on the meta device and not in `weights`. True runs each module's own initialiser,
@@ -160,7 +162,6 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         )
         self._model_adapter = filling.prepare(model, self.optimizers, options, weights, init)
         self._ignored, self._rank_local = options.ignore, options.rank_local
-        self._misses_compiled_reads = options.overlap == "full" and not _core.SEES_POINTERS
         updates_on = self.world.device if options.offload == "none" else torch.device("cpu")
         rules = zip(self.optimizers, rule_names(rule, len(self.optimizers)), strict=True)
         self._optimizer_adapters = [OptimizerAdapter(each, updates_on, name) for each, name in rules]
@@ -174,7 +175,12 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             Takeover(each, self, index, options.quantize)
         if self.world.device.type != "cpu":
             before_calls(model, functools.partial(_place_host_batch, weakref.ref(self)))
+        overlaps = options.overlap == "full" or (options.overlap == "auto" and _core.SEES_POINTERS)
+        self._leaves_gathers = overlaps and bool(self.optimizers) and self.world.size > 1
+        if self._leaves_gathers and _core.SEES_POINTERS:
+            unseen_reads.guard()
         _live.add(self)
+        _finish_collectives_at_exit(os.getpid())
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, unused-ignore]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -262,8 +268,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             return
         else:
             self._joint_steps[-1].result = self._core.step(None, unscaled)
-        if self._misses_compiled_reads:
-            _guard_against_compiled_reads(self)
+        if self._leaves_gathers:
+            unseen_reads.guard() if _core.SEES_POINTERS else _guard_against_compiled_reads(self)
 
     @property
     def rules(self) -> list[str]:
@@ -312,7 +318,7 @@ class ShardedEngine(CheckpointCalls, nn.Module):
         profile._finished = self._core.finish_profile()
 
     def wait_for_parameters(self) -> None:
-        """With `overlap="full"`, makes all later work wait until the last step's weights have arrived."""
+        """Makes all later work wait until the last step's weights have arrived. See docs/overlap.md."""
         self._core.wait_for_parameters()
 
     def ignore(self, what: Tensor | nn.Module) -> None:
@@ -374,8 +380,6 @@ def _wrap(
         _expect_compiled_code() if has_compiled() else before_compiling(_expect_compiled_code)
     world = _world.init()
     core = _core.Engine(adapter, optimizers, world._core, options)
-    if options.overlap in ("full", "auto") and optimizers and world.size > 1 and _core.SEES_POINTERS:
-        unseen_reads.guard()
     for module in model.modules():
         quantised.after_wrapping(module, world.device)
     return core
@@ -444,6 +448,12 @@ def _wait_for_all_parameters(_: object) -> None:
     for engine in _live:
         with contextlib.suppress(_core.Error):  # a retired engine has nothing pending
             engine.wait_for_parameters()
+
+
+@functools.cache
+def _finish_collectives_at_exit(process: int) -> None:
+    """A process that multiprocessing has forked runs these finalizers, and not those of atexit."""
+    multiprocessing.util.Finalize(None, _finish_collectives, exitpriority=0)
 
 
 @atexit.register

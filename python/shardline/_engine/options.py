@@ -76,7 +76,11 @@ def engine_options(model: nn.Module, **given: Any) -> _core.Options:
         "uneven": lambda _, value: bool(value),
     }
     for name, value in given.items():
-        setattr(options, name, readers[name](name, value))
+        read = readers[name](name, value)
+        try:
+            setattr(options, name, read)
+        except TypeError:
+            raise ValueError(f"{name}={value!r} is out of range") from None
     if 0 < options.bucket_bytes < _TOO_FEW_BYTES:
         size = options.bucket_bytes
         warnings.warn(

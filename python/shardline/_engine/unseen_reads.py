@@ -4,6 +4,7 @@ While a step's gathers go on under the next forward, each of them has to wait fi
 """
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,39 +12,45 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._base.torch_internals import before_compiling, has_compiled, script_module_class
+from .._base.torch_internals import UNSEEN_READERS, before_compiling, has_compiled
 
 
 def guard() -> None:
-    """After an engine has been made."""
+    """After an engine has been made, and after each step, since torch.compiler.reset() drops callbacks."""
     _install()
+    # Before Dynamo looks at the parameters, or it would compile again when they lose the hook's key.
+    before_compiling(_expect_unseen_code)
     if has_compiled():
         _core.expect_unseen_code()
 
 
 def _precede(owner: type, name: str, first: Callable[[Any], None]) -> None:
+    """`first` gets the first argument of each call."""
     plain = getattr(owner, name)
 
     @functools.wraps(plain)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            first(self)
-        return plain(self, *args, **kwargs)
+            first(args[0] if args else None)
+        return plain(*args, **kwargs)
 
-    setattr(owner, name, method)
+    method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"  # for pickle
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(method) if is_static else method)
 
 
 def _wait(_: object) -> None:
     _core.wait_for_gathers()
 
 
+def _expect_unseen_code(_: object) -> None:
+    _core.expect_unseen_code()
+
+
 @functools.cache
 def _install() -> None:
-    _precede(torch.Tensor, "untyped_storage", _wait)
+    for owner, name in UNSEEN_READERS:
+        _precede(owner, name, _wait)
     _precede(torch.Tensor, "const_data_ptr", _core.before_const_pointer)
-    _precede(script_module_class, "save", _wait)
-    _precede(script_module_class, "save_to_buffer", _wait)
-    _precede(torch.cuda.CUDAGraph, "capture_begin", lambda _: _core.expect_unseen_code())
-    # Before Dynamo looks at the parameters, or it would compile again when they lose the hook's key.
-    before_compiling(lambda _: _core.expect_unseen_code())
+    _precede(torch.cuda.CUDAGraph, "capture_begin", _expect_unseen_code)
     os.register_at_fork(before=_core.wait_for_gathers)
