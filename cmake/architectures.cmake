@@ -4,6 +4,7 @@
 # nvcc knows. They get real code, since a driver refuses PTX from a toolkit newer than itself. Only later GPUs
 # compile the PTX of the last.
 
+cmake_policy(VERSION 3.24)
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
 execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                 OUTPUT_VARIABLE cards ERROR_QUIET)

@@ -120,6 +120,7 @@ void bind_engine(py::module_& m) {
         if (Watcher* watcher = watcher_in(*storage.unsafeGetStorageImpl())) watcher->before_raw_read();
       },
       WithoutGil());
+  m.def("set_saving", &PendingGathers::set_saving, WithoutGil());
   m.def("wait_for_gathers", &PendingGathers::wait_everywhere, WithoutGil());
   m.def(
       "expect_unseen_code", [] { PendingGathers::tell_all([](auto& each) { each.expect_unseen_code(); }); },

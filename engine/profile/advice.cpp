@@ -63,7 +63,7 @@ std::vector<std::string> advise(const Summary& s, const Recording& recording) {
   if (const double outside = s.step_ms - s.compute_ms - s.exposed_ms; percent(outside) > 25) {
     advice.push_back(
         text("{:.0f} % of a step is spent outside the engine's calls. Look at data loading, "
-             "and call the model through the engine.",
+             "and call forward and backward through the engine.",
              percent(outside)));
   }
   if (percent(s.exposed_ms) < 5) {

@@ -5,6 +5,8 @@
 namespace shardline {
 namespace {
 
+thread_local int saves_under_way = 0;
+
 struct AllGathers {
   std::mutex mutex;
   ProcessMark process;
@@ -41,6 +43,11 @@ void PendingGathers::tell_all(c10::function_ref<void(Owner&)> news) {
   }
 }
 
+void PendingGathers::set_saving(bool saving) {
+  saves_under_way += saving ? 1 : -1;
+  if (!saving) tell_all([](Owner& each) { each.watch_pointers_again(); });
+}
+
 void PendingGathers::tell(c10::function_ref<void(Owner&)> news) {
   if (process_.inherited()) return;
   const std::shared_lock lock(mutex_);
@@ -59,20 +66,22 @@ std::shared_ptr<void> GatheredWeight::before_use(const Use& use) {
     owner.wait_for(parameter_);
     if (in_forward) owner.note_forward();
   });
-  // Torch reports one pointer. If the operator takes it, the watch must start again.
-  return {nullptr, [storage = use.tensor.storage()](void* /*nothing*/) {
-            c10::StorageImpl& memory = *storage.unsafeGetStorageImpl();
-            if (!internals::pointer_taken(memory)) return;
-            if (auto* self = dynamic_cast<GatheredWeight*>(watcher_in(memory))) {
-              self->pointed_to_ = true;
-              watch_pointers(memory);
-            }
-          }};
+  return {nullptr, [storage = use.tensor.storage()](void* /*nothing*/) { watch_again(storage); }};
+}
+
+void GatheredWeight::watch_again(const c10::Storage& storage) {
+  c10::StorageImpl& memory = *storage.unsafeGetStorageImpl();
+  if (!internals::pointer_taken(memory)) return;
+  if (auto* self = dynamic_cast<GatheredWeight*>(watcher_in(memory))) {
+    self->pointed_to_ = true;
+    watch_pointers(memory);
+  }
 }
 
 void GatheredWeight::before_pointer() {
   // The hook turns itself off for the length of an operator.
-  if (!c10::impl::tls_is_dispatch_key_excluded(internals::kHookKey)) address_known_ = true;
+  if (saves_under_way == 0 && !c10::impl::tls_is_dispatch_key_excluded(internals::kHookKey))
+    address_known_ = true;
   before_raw_read();
 }
 
@@ -81,7 +90,7 @@ void GatheredWeight::before_raw_read() {
 }
 
 const char* GatheredWeight::way_around(const at::Tensor& parameter) const {
-  if (address_known_) return "has had its address taken, as by a Triton kernel or torch.save";
+  if (address_known_) return "has had its address taken, as by a Triton kernel or NumPy";
   if (has_had_gradient_ && !read_) return "is read by a kernel that is no operator";
   const c10::Storage& storage = parameter.storage();
   if (internals::holders_of(storage) > 1 || internals::is_held_by_python(storage))

@@ -21,6 +21,8 @@ class PendingGathers {
     virtual void wait_for(int parameter) = 0;
     /// An operator of a forward is about to read a parameter.
     virtual void note_forward() = 0;
+    /// Pointers were taken that nobody keeps.
+    virtual void watch_pointers_again() = 0;
     /// Code that reads weights without operators is about to be made, as by a compiler or a graph capture.
     virtual void expect_unseen_code() = 0;
   };
@@ -28,6 +30,8 @@ class PendingGathers {
   static std::shared_ptr<PendingGathers> make(Owner& owner);
   /// Calls tell() for every engine of the process.
   static void tell_all(c10::function_ref<void(Owner&)> news);
+  /// Between true and false, this thread takes pointers only to write weights to a file. Calls may nest.
+  static void set_saving(bool saving);
   /// For a read that no watcher sees.
   static void wait_everywhere() {
     tell_all([](Owner& each) { each.wait_for(kAll); });
@@ -58,6 +62,8 @@ class GatheredWeight final : public Watcher {
   void before_view() override { before_raw_read(); }
   [[nodiscard]] bool was_pointed_to() const override { return pointed_to_; }
 
+  /// Torch reports only one pointer. This starts the watch again, after one that is not kept.
+  static void watch_again(const c10::Storage& storage);
   /// Whether an operator of a forward has ever read it.
   [[nodiscard]] bool was_read() const { return read_; }
   /// Autograd has a gradient for the parameter.
@@ -72,7 +78,7 @@ class GatheredWeight final : public Watcher {
   int parameter_;
   std::atomic<bool> read_ = false;
   std::atomic<bool> has_had_gradient_ = false;
-  std::atomic<bool> pointed_to_ = false;  ///< By an operator, which keeps no pointer.
+  std::atomic<bool> pointed_to_ = false;  ///< By an operator or a save, which keep no pointer.
   std::atomic<bool> address_known_ = false;
 };
 

@@ -144,6 +144,12 @@ class WholeParameters final : public ParameterStore, PendingGathers::Owner {
     for (int p = 0; p < table_.count(); ++p) set_hooked(p, !flat_[p].watcher->was_read());
   }
 
+  void watch_pointers_again() override {
+    for (const Flat& flat : flat_) {
+      if (auto storage = flat.storage.lock()) GatheredWeight::watch_again(c10::Storage(std::move(storage)));
+    }
+  }
+
   void expect_unseen_code() override {
     if (overlap_ != Overlap::automatic) return;
     overlap_ = Overlap::backward;

@@ -10,6 +10,7 @@ from ._base.torch_internals import uncompiled
 from ._base.versions import self_test, uses
 from ._checkpoints import load_weights
 from ._engine import ShardedEngine
+from ._engine.unseen_reads import saving
 from ._integrations.frameworks import ENGINE_OPTIONS, importing, take_engine_options
 from ._integrations.life_cycle import LifeCycle
 from ._integrations.prepared import PreparedModel
@@ -127,6 +128,10 @@ class _Sharded(_Base):  # type: ignore[misc, valid-type, unused-ignore]
             features = {name: value for name, value in inputs.items() if name not in self.label_names}
             inputs = {**inputs, **self.engine.place(features)}
         return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with saving():
+            super().save_model(*args, **kwargs)
 
     def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         module: Any = trainer_module

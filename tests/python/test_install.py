@@ -73,7 +73,7 @@ def test_a_build_is_for_the_cards_that_are_there(tmp_path, cards, built):
     for name, output in (("nvidia-smi", cards), ("nvcc", "sm_80\nsm_86\nsm_89\nsm_90")):
         (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
         (tmp_path / name).chmod(0o755)
-    script = ["-DCMAKE_POLICY_DEFAULT_CMP0057=NEW", "-P", ROOT / "cmake/architectures.cmake"]
+    script = ["-P", ROOT / "cmake/architectures.cmake"]
     path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert f"architectures {built}" in run("cmake", "-DCMAKE_CUDA_COMPILER=nvcc", *script, env=path).stdout
 

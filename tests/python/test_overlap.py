@@ -137,6 +137,7 @@ BEFORE = {
     "an address": (lambda model: model.weight.data_ptr(), at),
     "a const address": (lambda model: model.weight.const_data_ptr(), at),
     "an address after a write": (lambda model: model.weight.data.mul_(2).data_ptr(), at),
+    "an address after a save": (lambda model: torch.save(model, io.BytesIO()) or model.weight.data_ptr(), at),
     "TorchScript": (script, in_torchscripts_file),
 }
 
@@ -251,6 +252,7 @@ def test_the_gather_stays_hidden_after_what_keeps_no_pointer(tmp_path):
             lambda: None,
             lambda: model.load_state_dict(copy.deepcopy(model.state_dict())),
             lambda: model.weight.data.clamp_(-1, 1),
+            lambda: torch.save(model.state_dict(), io.BytesIO()),
             lambda: (engine.save(tmp_path / "saved"), engine.load(tmp_path / "saved")),
             lambda: engine.export(tmp_path / "model.safetensors"),
         ):

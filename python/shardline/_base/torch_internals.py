@@ -135,6 +135,11 @@ def before_reading_storages(
     torch.UntypedStorage.copy_, torch.UntypedStorage.data_ptr = copy_, data_ptr  # type: ignore[method-assign]
 
 
+def around_torch_save(decorate: Callable[[Any], Any]) -> None:
+    """It holds also where `save` has been imported by name."""
+    torch.serialization._save = decorate(torch.serialization._save)
+
+
 class _ChangedCall:
     def __init__(self, module: nn.Module, change: Callable[[Any], Any]) -> None:
         self._module: Any = weakref.ref(module)

@@ -3,16 +3,17 @@
 While a step's gathers go on under the next forward, each of them has to wait first.
 """
 
+import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import _core
-from .._base.torch_internals import UNSEEN_READERS, before_compiling, has_compiled
+from .._base.torch_internals import UNSEEN_READERS, around_torch_save, before_compiling, has_compiled
 
 
 def guard() -> None:
@@ -22,6 +23,16 @@ def guard() -> None:
     before_compiling(_expect_unseen_code)
     if has_compiled():
         _core.expect_unseen_code()
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """The addresses that this thread takes meanwhile are not kept, so they leave later gathers hidden."""
+    _core.set_saving(True)
+    try:
+        yield
+    finally:
+        _core.set_saving(False)
 
 
 def _precede(owner: type, name: str, first: Callable[[Any], None]) -> None:
@@ -53,4 +64,5 @@ def _install() -> None:
         _precede(owner, name, _wait)
     _precede(torch.Tensor, "const_data_ptr", _core.before_const_pointer)
     _precede(torch.cuda.CUDAGraph, "capture_begin", _expect_unseen_code)
+    around_torch_save(saving())
     os.register_at_fork(before=_core.wait_for_gathers)
