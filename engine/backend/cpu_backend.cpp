@@ -39,7 +39,7 @@ class CpuKernels final : public Kernels {
 
   /// The kernel zeroes a page when it is first used, so writing zeros would only be a second pass.
   [[nodiscard]] View zeros(DType dtype, std::int64_t count) override {
-    const View view = allocate(dtype, count);
+    View view = allocate(dtype, count);
     const View bytes = view.as(DType::byte);
     const auto page = static_cast<std::size_t>(::getpagesize());
     void* start = view.data;
