@@ -58,33 +58,20 @@ TABLES: dict[str, dict[str, Feature]] = {
 
 
 @functools.cache
-def _suite() -> dict[str, Any]:
-    return runpy.run_path(str(ROOT / "tests/python/differential/programs.py"))
-
-
-@functools.cache
-def programs() -> list[tuple[Any, bool]]:
-    """Each one, and whether it runs on stand-in cards. test_manual.py checks that against the suite."""
-    drawn = enumerate(_suite()["covering_pairs"]())
-    return [(program, bool(program.offload) and index % 2 == 0) for index, program in drawn]
+def programs() -> list[Any]:
+    return list(runpy.run_path(str(ROOT / "tests/python/differential/programs.py"))["covering_pairs"]())
 
 
 def is_refused(row: Feature, column: Feature) -> bool:
     return row[0] == "optimizer" and row[1][0] not in ("adamw", "sgd") and column[0] == "state_bits"
 
 
-def uses(program: Any, on_cards: bool, feature: Feature) -> bool:
-    """An option that a program draws counts only where it has an effect."""
+def uses(program: Any, feature: Feature) -> bool:
     option, values = feature
-    if option == "events":
-        return any(event in values for event in program.events)
-    has_effect = {
-        "offload": on_cards,
-        "quantize": program.frozen is not None,
-        "state_bits": program.optimizer in ("adamw", "sgd"),
-        "resume_on": any(event in _suite()["SAVES"] for event in program.events),
-    }
-    return has_effect.get(option, True) and getattr(program, option) in values
+    return any(
+        each in values
+        for each in (program.events if option == "events" else [program.in_effect().get(option)])
+    )
 
 
 def _cell(row: Feature, column: Feature) -> str:
@@ -94,10 +81,10 @@ def _cell(row: Feature, column: Feature) -> str:
         return "**refused**"
     if row[0] == column[0]:
         return "either"
-    devices = {
-        cards for program, cards in programs() if uses(program, cards, row) and uses(program, cards, column)
-    }
-    return "yes †" if True in devices else "yes" if devices else "untested"
+    devices = [program.cards for program in programs() if uses(program, row) and uses(program, column)]
+    if not devices:
+        raise ValueError(f"No generated program has both {row} and {column} in effect.")
+    return "yes †" if any(devices) else "yes"
 
 
 def render() -> str:

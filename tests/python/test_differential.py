@@ -12,9 +12,7 @@ PROGRAMS |= {f"seed{seed}": drawn(seed) for seed in range(FIRST, FIRST + int(os.
 
 
 def on_its_device(name):
-    """CPU ranks ignore offload, so every other program that has it runs on cards."""
-    on_cards = PROGRAMS[name].offload and int(name[-1]) % 2 == 0
-    return pytest.param(name, marks=[pytest.mark.cards] if on_cards else [])
+    return pytest.param(name, marks=[pytest.mark.cards] if PROGRAMS[name].cards else [])
 
 
 @pytest.mark.parametrize("name", list(map(on_its_device, PROGRAMS)))

@@ -77,12 +77,12 @@ def features(monkeypatch):
 
 
 def test_the_table_of_features_counts_what_the_generated_programs_do(features):
-    for index, (program, on_cards) in enumerate(features.programs()):
+    for index, program in enumerate(features.programs()):
         launch = Launch(test_differential.PROGRAMS[name := f"pairs{index}"], None, 0, None, (), False)
         launch.model = models.build(launch.program, on_meta=True)
         assert vars(program) == vars(launch.program)
-        assert on_cards == bool(test_differential.on_its_device(name).marks)
-        uses = functools.partial(features.uses, program, on_cards)
+        assert program.cards == bool(test_differential.on_its_device(name).marks)
+        uses = functools.partial(features.uses, program)
         assert uses(features.COLUMNS["8-bit state"]) == (launch.bits["state_bits"] == 8)
         assert uses(features.COLUMNS["NF4"]) == bool(launch.packed())
 

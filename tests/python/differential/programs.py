@@ -23,6 +23,7 @@ OPTIONS = {
     "accumulate": (1, 2),
     "clip": (None, 0.5),
     "resume_on": (2, 3, 1),
+    "cards": (False, True),
 }
 #: These happen between two steps of a fit.
 IN_A_FIT = ("edit", "replace", "thaw", "freeze", "evaluate")
@@ -45,9 +46,19 @@ class Program:
             raise AttributeError(name)
         return self.options.get(name, OPTIONS[name][0])
 
+    def in_effect(self):
+        """The options, without those that the rest of the program makes idle."""
+        needs = {
+            "offload": self.cards,
+            "quantize": self.frozen,
+            "state_bits": self.optimizer in ("adamw", "sgd"),
+            "resume_on": set(self.events) & set(SAVES),
+        }
+        return {name: getattr(self, name) for name in OPTIONS if needs.get(name, True)}
+
     def pairs(self):
         """Two events count in each order."""
-        chosen = [(name, getattr(self, name)) for name in OPTIONS]
+        chosen = self.in_effect().items()
         return {
             *itertools.combinations(chosen, 2),
             *itertools.product(chosen, self.events),

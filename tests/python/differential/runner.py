@@ -43,9 +43,8 @@ class Launch:
         self.saved, self.events, self.is_reference = saved, events, is_reference
         self.prefix = "reference" if is_reference else "run"
         self.observations = itertools.count()
-        is_fused = program.optimizer in ("adamw", "sgd")
         self.bits = {
-            "state_bits": program.state_bits if is_fused else 32,
+            "state_bits": program.in_effect().get("state_bits", 32),
             "gradient_bits": program.gradient_bits,
         }
 
