@@ -41,6 +41,7 @@ TABLES: dict[str, dict[str, Feature]] = {
         "tied weights": ("tied", (True,)),
         "autocast": ("precision", ("autocast",)),
         "accumulation": ("accumulate", (2,)),
+        "`uneven=True`": ("uneven", (True,)),
         "clipping": ("clip", (0.5,)),
         '`overlap="full"`': ("overlap", ("full",)),
     },

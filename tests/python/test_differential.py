@@ -12,7 +12,7 @@ PROGRAMS |= {f"seed{seed}": drawn(seed) for seed in range(FIRST, FIRST + int(os.
 
 
 def on_its_device(name):
-    return pytest.param(name, marks=[pytest.mark.cards] if PROGRAMS[name].cards else [])
+    return pytest.param(name, marks=[pytest.mark.cards, pytest.mark.both] if PROGRAMS[name].cards else [])
 
 
 @pytest.mark.parametrize("name", list(map(on_its_device, PROGRAMS)))

@@ -106,10 +106,17 @@ class Plain(Door):
         )
 
     def take_step(self):
-        for left in reversed(range(self.program.accumulate)):
+        batches = [self.batch() for _ in range(self.program.accumulate)]
+        if self.program.uneven and self.rank == self.step % self.size:  # it takes its rows one by one
+            batches = [
+                {name: tensor[row, None] for name, tensor in batch.items()}
+                for batch in batches
+                for row in range(ROWS // self.size)
+            ]
+        for batch in batches:
             with torch.autocast(ACCELERATOR, torch.bfloat16, self.program.precision == "autocast"):
-                loss = self.engine(**self.batch()).loss
-            self.engine.backward(loss / self.program.accumulate, last=left == 0)
+                loss = self.engine(**batch).loss
+            self.engine.backward(loss / len(batches), last=batch is batches[-1])
         self.engine.step()
 
     def again(self, new_optimizer):

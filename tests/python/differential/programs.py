@@ -10,7 +10,7 @@ OPTIONS = {
     "stage": (2, 3, 1),
     "offload": (None, "optimizer", "all"),
     "cached": (False, True),
-    "overlap": ("auto", "full"),
+    "overlap": ("auto", "full", "backward"),
     "precision": ("fp32", "bf16", "autocast"),
     "optimizer": ("adamw", "sgd", "by slice", "by tensor", "adamw by tensor"),
     "tied": (False, True),
@@ -23,6 +23,7 @@ OPTIONS = {
     "accumulate": (1, 2),
     "clip": (None, 0.5),
     "resume_on": (2, 3, 1),
+    "uneven": (False, True),
     "cards": (False, True),
 }
 #: These happen between two steps of a fit.

@@ -88,7 +88,9 @@ class Launch:
         for parameter in packed.values() if self.is_reference else ():
             parameter.data = nf4(parameter)
 
-        options = {name: getattr(program, name) for name in ("stage", "offload", "overlap", "quantize")}
+        options = {
+            name: getattr(program, name) for name in ("stage", "offload", "overlap", "quantize", "uneven")
+        }
         options |= self.bits | {
             "bucket_bytes": BUCKET_BYTES,
             "cache_bytes": 4 * BUCKET_BYTES * program.cached,
