@@ -265,4 +265,26 @@ TEST(ModelSize, PredictsThePeakOfAModelWithALargeEmbeddingTiedOrNot) {
   });
 }
 
+TEST(ModelSize, CountsACacheThatHoldsALayerAsItIsStored) {
+  constexpr std::int64_t kSide = 1024;
+  constexpr std::int64_t kBucket = 1 << 20;
+  shardline::StateDict state;
+  for (int layer = 0; layer < 8; ++layer) {
+    for (const char* part : {".up.weight", ".gate.weight", ".down.weight"})
+      state.tensors["layers." + std::to_string(layer) + part] = {c10::kFloat, {kSide, kSide}, {}};
+  }
+  const ModelSize size = ModelSize::of(state);
+  const auto cache_of = [&](shardline::EstimateOptions options) {
+    const std::int64_t by_default = size.footprint(options).held.scratch;
+    options.cache_bytes = 1;
+    return by_default - size.footprint(options).held.scratch + 1;
+  };
+  shardline::EstimateOptions options{.ranks = 2, .stage = 3, .bucket_bytes = kBucket};
+  const std::int64_t layer_bytes = 3 * kSide * kSide * 4;
+  EXPECT_EQ(cache_of(options), layer_bytes + 3 * kBucket);
+  options.trainable = 0.001;
+  options.quantize = shardline::Quantize::nf4;
+  EXPECT_EQ(layer_bytes / (cache_of(options) - 3 * kBucket), 7);  // at a little over four bits
+}
+
 }  // namespace

@@ -93,7 +93,7 @@ ModelSize ModelSize::parse(const std::string& typed) {
   try {
     // A count wins over a folder of the same name, such as 7B. That folder is 7B/.
     if (!is_path && !std::filesystem::is_regular_file(typed, ignored))
-      return {{parse_count("--params", typed)}, {true}};
+      return {.parameters = {{.count = parse_count("--params", typed)}}};
   } catch (const std::invalid_argument&) {
     if (!exists_now(typed)) throw;
   }
@@ -103,7 +103,6 @@ ModelSize ModelSize::parse(const std::string& typed) {
   const ModelSize base = size_in(base_of(source));
   size.in_adapter = size.count();
   size.parameters.insert(size.parameters.end(), base.parameters.begin(), base.parameters.end());
-  size.packable.insert(size.packable.end(), base.packable.begin(), base.packable.end());
   size.other_bytes += base.other_bytes;
   return size;
 }
@@ -131,11 +130,11 @@ ModelSize ModelSize::of(StateDict state) {
       size.largest_gradient = std::max(size.largest_gradient, kTiedGradients * elements);
     } else {
       if (largest == nullptr || elements > element_count(largest->second.shape)) largest = &entry;
-      size.parameters.push_back(elements);
       // A 4-bit file has lost its shapes.
       const bool was_packed = tensor.shape.size() == 1 && !tensor.read && tensor.digests.empty();
-      size.packable.push_back(was_packed ||
-                              (suits_packing(entry.first, tensor.shape) && !is_embedding(entry.first)));
+      const bool packable =
+          was_packed || (suits_packing(entry.first, tensor.shape) && !is_embedding(entry.first));
+      size.parameters.push_back({elements, packable, layer_of(entry.first)});
     }
   }
   if (largest == nullptr) return size;
@@ -144,7 +143,10 @@ ModelSize ModelSize::of(StateDict state) {
   return size;
 }
 
-std::int64_t ModelSize::count() const { return std::reduce(parameters.begin(), parameters.end()); }
+std::int64_t ModelSize::count() const {
+  return std::transform_reduce(parameters.begin(), parameters.end(), std::int64_t{0}, std::plus(),
+                               std::mem_fn(&Parameter::count));
+}
 
 Footprint ModelSize::footprint(const EstimateOptions& options) const {
   estimate(count(), options);  // refuses what is past its limits
@@ -152,19 +154,20 @@ Footprint ModelSize::footprint(const EstimateOptions& options) const {
   // Which tensors are trained is not known, so the same share of each is taken to be.
   std::vector<TensorSpec> trained;
   std::vector<TensorSpec> frozen;
+  std::vector<TensorSpec> stored;
   std::int64_t trained_count = 0;
-  for (std::size_t p = 0; p < parameters.size(); ++p) {
-    const std::int64_t elements = parameters[p];
+  for (const auto& [elements, packable, layer] : parameters) {
     trained.push_back({std::llround(static_cast<double>(elements) * options.trainable), dtype});
     frozen.push_back(
-        frozen_spec(elements - trained.back().count, dtype, packable[p] ? options.quantize : Quantize::none));
+        frozen_spec(elements - trained.back().count, dtype, packable ? options.quantize : Quantize::none));
+    stored.push_back(
+        {.count = trained.back().bytes() + frozen.back().bytes(), .dtype = DType::byte, .layer = layer});
     trained_count += trained.back().count;
   }
   const Plan plan(trained, options.ranks, options.bucket_bytes, ShardFormat::of(options));
-  const std::int64_t largest_weight = largest_gradient > 0 ? std::ranges::max(parameters) : 0;
-  Footprint result{estimate(plan, Plan(frozen, 1, options.bucket_bytes),
-                            largest_weight * kernels::size_of(dtype), options),
-                   0, traffic_bytes(plan)};
+  const std::int64_t largest_unit = largest_gradient > 0 ? largest_unit_bytes(stored) : 0;
+  Footprint result{estimate(plan, Plan(frozen, 1, options.bucket_bytes), largest_unit, options), 0,
+                   traffic_bytes(plan)};
   result.held.parameters += other_bytes;
   result.held.total += other_bytes;
   const std::int64_t largest =

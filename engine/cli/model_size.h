@@ -20,9 +20,14 @@ struct Footprint {
 };
 
 struct ModelSize {
-  std::vector<std::int64_t> parameters;  ///< The elements of each. A tied one appears once.
-  std::vector<bool> packable;            ///< For each.
-  std::int64_t other_bytes = 0;          ///< Of buffers, and of integer and packed tensors.
+  struct Parameter {
+    std::int64_t count = 0;
+    bool packable = true;
+    std::size_t layer = 0;  ///< See layer_of().
+  };
+
+  std::vector<Parameter> parameters;  ///< A tied one appears once.
+  std::int64_t other_bytes = 0;       ///< Of buffers, and of integer and packed tensors.
   /// The most elements of gradient that autograd holds at once. Zero if only a count is known.
   std::int64_t largest_gradient = 0;
   std::int64_t in_adapter = 0;  ///< Of the parameters, if the files were an adapter's.

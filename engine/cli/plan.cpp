@@ -85,8 +85,8 @@ void print_memory(const ModelSize& model, const Candidates& candidates) {
       << table_text(rows) << "\n"
       << (model.largest_gradient > 0
               ? "The peak adds the largest tensor's gradient, which autograd holds whole for a moment.\n\n"
-              : "The peak also has the largest tensor's whole gradient. Give the model's files to count "
-                "it.\n\n");
+              : "The peak also has the largest tensor's whole gradient, and in stage 3 a layer's weights. "
+                "Give the model's files to count them.\n\n");
 }
 
 void print_largest(const Room& room, const Candidates& candidates) {

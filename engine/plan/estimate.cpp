@@ -37,10 +37,9 @@ std::int64_t largest_unit_bytes(std::span<const TensorSpec> tensors) {
   std::int64_t largest = 0;
   std::int64_t total = 0;
   for (const TensorSpec& tensor : tensors) {
-    const std::int64_t bytes = tensor.count * kernels::size_of(tensor.dtype);
-    layers[tensor.layer] += bytes;
-    largest = std::max(largest, bytes);
-    total += bytes;
+    layers[tensor.layer] += tensor.bytes();
+    largest = std::max(largest, tensor.bytes());
+    total += tensor.bytes();
   }
   for (const auto& [layer, bytes] : layers) {
     if (layer != 0 && 4 * bytes <= total) largest = std::max(largest, bytes);

@@ -22,11 +22,9 @@ constexpr double kCardBytes = 1e12;
 
 std::string size(std::int64_t bytes) { return bytes_text(static_cast<double>(bytes)); }
 
-std::int64_t bytes_of(const TensorSpec& tensor) { return tensor.count * kernels::size_of(tensor.dtype); }
-
 std::int64_t largest_of(std::span<const TensorSpec> tensors) {
   std::int64_t largest = 0;
-  for (const TensorSpec& tensor : tensors) largest = std::max(largest, bytes_of(tensor));
+  for (const TensorSpec& tensor : tensors) largest = std::max(largest, tensor.bytes());
   return largest;
 }
 
@@ -37,14 +35,14 @@ void add_engine(const ModelTensors& model, const OptimizerKind& optimizer, Candi
   std::vector<TensorSpec> frozen;
   std::int64_t unpacked = 0;
   const auto add_frozen = [&](const TensorSpec& tensor, Quantize format) {
-    frozen.push_back({.count = bytes_of(frozen_spec(tensor.count, tensor.dtype, format)),
+    frozen.push_back({.count = frozen_spec(tensor.count, tensor.dtype, format).bytes(),
                       .dtype = DType::byte,
                       .layer = tensor.layer});
   };
   for (const TensorSpec& tensor : model.frozen) add_frozen(tensor, Quantize::none);
   for (const TensorSpec& tensor : model.packable) {
     add_frozen(tensor, options.quantize);
-    unpacked += packs ? bytes_of(tensor) : 0;
+    unpacked += packs ? tensor.bytes() : 0;
   }
   const Plan plan(model.trained, options.ranks, options.bucket_bytes, ShardFormat::of(options));
   const Plan rest(frozen, 1, options.bucket_bytes);
@@ -70,7 +68,7 @@ void add_engine(const ModelTensors& model, const OptimizerKind& optimizer, Candi
   std::int64_t in_pages = 0;
   for (const Plan* each : {&plan, &rest}) {
     for (const Block& block : each->blocks()) {
-      const std::int64_t size = bytes_of({block.size, block.dtype});
+      const std::int64_t size = block.size * kernels::size_of(block.dtype);
       weights += size;
       in_pages += (size + kPageBytes - 1) / kPageBytes * kPageBytes;
     }

@@ -17,7 +17,7 @@ std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
 /// so on many ranks both limits apply to the shard.
 std::int64_t default_bucket_bytes(std::span<const TensorSpec> tensors, std::int64_t ranks) {
   std::int64_t bytes = 0;
-  for (const TensorSpec& tensor : tensors) bytes += tensor.count * size_of(tensor.dtype);
+  for (const TensorSpec& tensor : tensors) bytes += tensor.bytes();
   const auto floor = std::clamp<std::int64_t>(ranks * (64 << 10), 1 << 20, 128 << 20);
   const auto ceiling = std::clamp<std::int64_t>(ranks * (512 << 10), 128 << 20, 1 << 30);
   return std::clamp(bytes / 32, floor, ceiling);
