@@ -232,7 +232,6 @@ def test_a_signal_handler_may_read_a_weight_while_an_operator_waits_for_it():
 def test_compiled_code_makes_step_wait_and_is_compiled_once():
     step(engine := small_engine(audit_steps=0))
     torch.compiler.reset()
-    step(engine)
     graphs = []
     engine.module.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     for _ in range(3):

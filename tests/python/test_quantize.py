@@ -176,6 +176,7 @@ def test_backward_keeps_no_unpacked_weight(way):
 def test_compiled_code_reads_the_rounded_values():
     engine = wrap(model := tower(), stage=3, quantize="nf4")
     plain = rounded(tower(), engine.quantized)
+    torch.compiler.reset()
     optimizer, compiled = adamw(plain), torch.compile(lambda x: model(x) + model[1].weight[0, :16].cos())
     with pytest.warns(match="1.weight is no longer packed.*compiled kernel"):
         for step in range(2):

@@ -103,9 +103,17 @@ def has_compiled() -> bool:
     return convert_frame.FRAME_COUNTER > 0
 
 
+@functools.cache
 def before_compiling(callback: Callable[[Any], None]) -> None:
-    if callback not in callback_handler.start_callbacks:
+    """For good, though torch.compiler.reset() clears the callbacks."""
+    clear = callback_handler.clear
+
+    def clear_the_others() -> None:
+        clear()
         callback_handler.register_start_callback(callback)
+
+    vars(callback_handler)["clear"] = clear_the_others
+    callback_handler.register_start_callback(callback)
 
 
 @functools.cache
@@ -276,7 +284,7 @@ self_test(
         f"Adam makes its state in {MAKES_STATE}": lambda: hasattr(torch.optim.Adam, MAKES_STATE),
         "the dispatch key DeferredInit exists": lambda: _dispatch_key_parse("DeferredInit") is not None,
         "higher-order operators are listed": lambda: _higher_order_ops["cond"].fallthrough,
-        "Dynamo reports its compiles": lambda: (has_compiled(), callback_handler.start_callbacks),
+        "Dynamo reports its compiles": lambda: (has_compiled(), callback_handler.clear),
         "pytree lists its containers": lambda: pytree.SUPPORTED_NODES[list].flatten_with_keys_fn,
     },
 )

@@ -268,8 +268,8 @@ class ShardedEngine(CheckpointCalls, nn.Module):
             return
         else:
             self._joint_steps[-1].result = self._core.step(None, unscaled)
-        if self._leaves_gathers:
-            unseen_reads.guard() if _core.SEES_POINTERS else _guard_against_compiled_reads(self)
+        if self._leaves_gathers and not _core.SEES_POINTERS:
+            _guard_against_compiled_reads(self)
 
     @property
     def rules(self) -> list[str]:

@@ -17,7 +17,7 @@ from .._base.torch_internals import UNSEEN_READERS, around_torch_save, before_co
 
 
 def guard() -> None:
-    """After an engine has been made, and after each step, since torch.compiler.reset() drops callbacks."""
+    """After an engine has been made."""
     _install()
     # Before Dynamo looks at the parameters, or it would compile again when they lose the hook's key.
     before_compiling(_expect_unseen_code)
