@@ -24,7 +24,7 @@ OPTIONS = {
     "clip": (None, 0.5),
     "resume_on": (2, 3, 1),
     "uneven": (False, True),
-    "cards": (False, True),
+    "cards": (False, True),  # also runs on stand-in cards
 }
 #: These happen between two steps of a fit.
 IN_A_FIT = ("edit", "replace", "thaw", "freeze", "evaluate")
@@ -48,23 +48,24 @@ class Program:
         return self.options.get(name, OPTIONS[name][0])
 
     def in_effect(self):
-        """The options, without those that the rest of the program makes idle."""
+        """The options that make a difference here. CPU ranks ignore offload, for example."""
         needs = {
             "offload": self.cards,
             "quantize": self.frozen,
             "state_bits": self.optimizer in ("adamw", "sgd"),
             "resume_on": set(self.events) & set(SAVES),
+            "uneven": self.door == "plain",  # under a framework, all ranks make the same number of passes
         }
         return {name: getattr(self, name) for name in OPTIONS if needs.get(name, True)}
 
     def pairs(self):
-        """Two events count in each order."""
-        chosen = self.in_effect().items()
+        """A pair counts as given, and again if both options are in effect. Two events count in each order."""
+        given = {name: getattr(self, name) for name in OPTIONS}
         return {
-            *itertools.combinations(chosen, 2),
-            *itertools.product(chosen, self.events),
-            *itertools.combinations(self.events, 2),
-        }
+            (kind, pair)
+            for kind, chosen in {"given": given.items(), "in effect": self.in_effect().items()}.items()
+            for pair in (*itertools.combinations(chosen, 2), *itertools.product(chosen, self.events))
+        } | set(itertools.combinations(self.events, 2))
 
     def simpler(self):
         for index in range(len(self.events)):
