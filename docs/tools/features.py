@@ -69,10 +69,9 @@ def is_refused(row: Feature, column: Feature) -> bool:
 
 def uses(program: Any, feature: Feature) -> bool:
     option, values = feature
-    return any(
-        each in values
-        for each in (program.events if option == "events" else [program.in_effect().get(option)])
-    )
+    if option == "events":
+        return any(event in values for event in program.events)
+    return program.in_effect().get(option) in values
 
 
 def _cell(row: Feature, column: Feature) -> str:
@@ -82,10 +81,10 @@ def _cell(row: Feature, column: Feature) -> str:
         return "**refused**"
     if row[0] == column[0]:
         return "either"
-    devices = [program.cards for program in programs() if uses(program, row) and uses(program, column)]
-    if not devices:
+    on_cards = [program.cards for program in programs() if uses(program, row) and uses(program, column)]
+    if not on_cards:
         raise ValueError(f"No generated program has both {row} and {column} in effect.")
-    return "yes †" if any(devices) else "yes"
+    return "yes †" if any(on_cards) else "yes"
 
 
 def render() -> str:

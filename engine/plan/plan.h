@@ -145,7 +145,7 @@ std::int64_t staging_bytes(const Plan& plan, int bucket, Sharding offloaded);
 /// A frozen tensor as it is held: its bytes, if `format` packs it.
 TensorSpec frozen_spec(std::int64_t count, DType dtype, Quantize format);
 
-/// Room for the largest unit, and for three buckets that are fetched ahead of their use.
+/// Room for the largest weight or layer, and for three buckets that are fetched ahead of their use.
 std::int64_t default_cache_bytes(std::int64_t largest_unit_bytes, std::int64_t bucket_bytes);
 /// What the cache must hold at once: a weight, or a layer, so that its recomputation and its backward share a
 /// fetch. A layer of more than a quarter of the model is not worth that.

@@ -105,7 +105,7 @@ def has_compiled() -> bool:
 
 @functools.cache
 def before_compiling(callback: Callable[[Any], None]) -> None:
-    """For good, though torch.compiler.reset() clears the callbacks."""
+    """Calls it as each compile starts, also after torch.compiler.reset(), which clears Dynamo's callbacks."""
     clear = callback_handler.clear
 
     def clear_the_others() -> None:

@@ -17,7 +17,7 @@ from .._base.torch_internals import UNSEEN_READERS, around_torch_save, before_co
 
 
 def guard() -> None:
-    """After an engine has been made."""
+    """Makes these reads wait. Call it for each new engine, which must learn of code compiled before it."""
     _install()
     # Before Dynamo looks at the parameters, or it would compile again when they lose the hook's key.
     before_compiling(_expect_unseen_code)
